@@ -1,0 +1,30 @@
+// A back end: one implementation of each family of kernels.
+//
+// Kernels trust their arguments; csrc/ops checks them. A failed launch throws std::runtime_error.
+#pragma once
+
+#include "kernels/attention_kernels.h"
+#include "kernels/backward_kernels.h"
+#include "kernels/format_kernels.h"
+#include "kernels/gemm_backend.h"
+#include "kernels/token_kernels.h"
+
+namespace minite {
+
+struct Backend {
+  const char* name;
+  const GemmBackend& gemm;
+  const FormatKernels& format;
+  const AttentionKernels& attention;
+  const TokenKernels& tokens;
+  const BackwardKernels& backward;
+};
+
+const Backend& reference_backend();
+const Backend& cpu_backend();
+
+// In the CUDA library. The two differ in their GEMMs alone.
+const Backend& hopper_backend();
+const Backend& tensor_core_backend();
+
+}  // namespace minite

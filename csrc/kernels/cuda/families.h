@@ -1,0 +1,22 @@
+// The kernel families that the CUDA back ends are made of.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace minite::cuda {
+
+const GemmBackend& hopper_gemm();
+const GemmBackend& tensor_core_gemm();
+const FormatKernels& format_kernels();
+const AttentionKernels& attention_kernels();
+const TokenKernels& token_kernels();
+const BackwardKernels& backward_kernels();
+
+// How quantised activations reach the tensor cores: code * block scale (or the E4M3 value), widened
+// without loss, as plain [rows, k].
+enum class Widened : uint8_t { kE4M3, kBf16 };
+
+// GemmBackend::prepare for every CUDA back end.
+void prepare_rows(const PrepareArgs& args, Widened widened, Stream stream);
+
+}  // namespace minite::cuda

@@ -1,0 +1,101 @@
+// What a back end must provide to run a linear layer. Pointers, shapes and a stream; no torch.
+//
+// The contract behind zero gap: a row's output bits depend on that row and the weight alone, never
+// on the number of rows, the row's place among them, or the thread count.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "format/nvfp4.h"
+
+namespace minite {
+
+using Stream = void*;  // a cudaStream_t, or null on the CPU
+
+enum class NumberFormat : uint8_t { kBf16, kFp8, kNvfp4 };
+
+// The operand types of one linear layer. BF16 weights take BF16 activations only.
+struct LinearFormat {
+  NumberFormat weights = NumberFormat::kBf16;
+  NumberFormat activations = NumberFormat::kBf16;  // kFp8: E4M3, with amax mapped to 448
+  Rule rule = Rule::kFp8Exact;
+};
+
+// Rows ready for a GEMM. BF16 activations are plain [rows, k] with null `multipliers`; quantised
+// ones are in the back end's own layout.
+struct Operand {
+  void* data = nullptr;          // operand_bytes() long, 64-byte aligned
+  float* multipliers = nullptr;  // [rows]; not finite if the row is not
+};
+
+// The row-wise step in front of a linear layer. Each computes in FP32 and rounds once to BF16.
+enum class RowOp : uint8_t {
+  kCopy,    // values = x
+  kNorm,    // sum = bf16(x + addend); values = (sum * rsqrt(mean(sum^2) + epsilon)) * gain
+  kSwiGlu,  // x is [rows, 2k], gate then up; values = silu(gate) * up
+};
+
+// Runs a RowOp and quantises its BF16 result in the same pass.
+struct PrepareArgs {
+  RowOp op = RowOp::kCopy;
+  int64_t rows = 0;
+  int64_t k = 0;  // a multiple of 16
+  const Bf16* x = nullptr;
+  const Bf16* addend = nullptr;  // kNorm, optional
+  Bf16* sum = nullptr;           // kNorm, with addend; may be x
+  const Bf16* gain = nullptr;    // kNorm, [k]
+  float epsilon = 0;
+  Bf16* values = nullptr;  // [rows, k]; optional when the activations are quantised
+  LinearFormat format;
+  const float* amax =
+      nullptr;      // one amax for all rows (larger values saturate); null: each row's own
+  Operand operand;  // written when the activations are quantised
+};
+
+// out = bf16(fma(sum, x multiplier * weight multiplier, bias)); an absent multiplier is 1.
+struct GemmArgs {
+  LinearFormat format;
+  int64_t rows = 0;
+  int64_t n = 0;
+  int64_t k = 0;  // a multiple of 16
+  Operand x;
+  const void* weight = nullptr;               // from pack_weight(), or plain BF16 [n, k]
+  const float* weight_multipliers = nullptr;  // [n], from outer_multiplier(); null for BF16
+  const Bf16* bias = nullptr;                 // [n], optional
+  Bf16* out = nullptr;                        // [rows, n]
+};
+
+// An NVFP4 matrix in the standard layout, beside the same matrix in a back end's layout.
+struct PackArgs {
+  LinearFormat format;
+  int64_t n = 0;
+  int64_t k = 0;
+  uint8_t* codes = nullptr;         // [n, k / 2]
+  uint8_t* block_scales = nullptr;  // [n, k / 16]
+  void* packed = nullptr;           // weight_bytes() long, 64-byte aligned
+};
+
+class GemmBackend {
+ public:
+  GemmBackend() = default;
+  GemmBackend(const GemmBackend&) = delete;
+  GemmBackend& operator=(const GemmBackend&) = delete;
+  virtual ~GemmBackend() = default;
+
+  // For the user: the units that would run this format, such as "FP8 tensor cores" or "AVX2".
+  [[nodiscard]] virtual std::string describe(LinearFormat format) const = 0;
+  // Empty if this back end runs the format on this machine; otherwise why not.
+  [[nodiscard]] virtual std::string refusal(LinearFormat format) const = 0;
+
+  [[nodiscard]] virtual int64_t weight_bytes(LinearFormat format, int64_t n, int64_t k) const = 0;
+  virtual void pack_weight(const PackArgs& args, Stream stream) const = 0;
+  virtual void unpack_weight(const PackArgs& args, Stream stream) const = 0;
+
+  [[nodiscard]] virtual int64_t operand_bytes(LinearFormat format, int64_t rows,
+                                              int64_t k) const = 0;
+  virtual void prepare(const PrepareArgs& args, Stream stream) const = 0;
+  virtual void gemm(const GemmArgs& args, Stream stream) const = 0;
+};
+
+}  // namespace minite
