@@ -1,0 +1,15 @@
+#include "kernels/reference/families.h"
+
+namespace minite {
+
+const Backend& cpu_backend() {
+  static const Backend backend{"cpu",
+                               reference::gemm_backend(),
+                               reference::format_kernels(),
+                               reference::attention_kernels(),
+                               reference::token_kernels(),
+                               reference::backward_kernels()};
+  return backend;
+}
+
+}  // namespace minite
