@@ -1,0 +1,55 @@
+// A decoder-only model's sizes and packed weights: all that the forward pass reads.
+#pragma once
+
+#include <vector>
+
+#include "ops/linear.h"
+
+namespace minite {
+
+struct DecoderConfig {
+  int64_t vocab = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  int64_t layers = 0;
+  int64_t max_positions = 0;  // positions are below this
+  AttentionShape attention;
+  float epsilon = 0;
+  bool qk_norm = false;
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool mlp_bias = false;
+  bool tied = false;
+};
+
+// Gains are BF16.
+struct AttentionBlock {
+  at::Tensor gain;
+  Linear qkv;
+  at::Tensor q_gain;  // with QK-norm
+  at::Tensor k_gain;
+  Linear out;
+};
+
+struct MlpBlock {
+  at::Tensor gain;
+  Linear gate_up;
+  Linear down;
+};
+
+struct Layer {
+  AttentionBlock attention;
+  MlpBlock mlp;
+};
+
+struct Decoder {
+  DecoderConfig config;
+  Engine engine;          // for all but the linear layers, which have their own
+  at::Tensor rope;        // FP32 [max_positions, head_dim]
+  at::Tensor embeddings;  // BF16 [vocab, hidden]
+  std::vector<Layer> layers;
+  at::Tensor final_gain;
+  Linear head;  // BF16; when tied, its weight is `embeddings`
+};
+
+}  // namespace minite

@@ -1,0 +1,37 @@
+// The forward pass over a paged KV cache, for the sampler.
+//
+// `cache` is uint8 [layers, pages, page_bytes], contiguous, with page_bytes from the engine's
+// attention kernels. Callers hold a device guard and have checked tokens, positions and pages.
+#pragma once
+
+#include <span>
+
+#include "model/decoder.h"
+
+namespace minite {
+
+// In host memory. `pages` covers the tokens: position p goes to pages[p / kPageTokens].
+struct PrefillSequence {
+  std::span<const int32_t> tokens;
+  std::span<const int32_t> pages;
+};
+
+// Writes the keys and values of whole sequences, each from position 0. Empty ones are skipped.
+// It does not wait for the device.
+void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
+             const at::Tensor& cache);
+
+// Contiguous, on the device. An idle row has token = position = -1.
+struct DecodeBatch {
+  at::Tensor tokens;      // int32 [rows]
+  at::Tensor positions;   // int32 [rows]
+  at::Tensor page_table;  // int32 [rows, max_pages]
+  at::Tensor scratch;     // uint8 [decode_scratch_bytes], zeroed once
+};
+
+// Runs one token for each row and returns BF16 logits [rows, vocab]. It neither waits for the
+// device nor copies to it, and takes memory from torch's allocator, so at::cuda::CUDAGraph can
+// capture it.
+at::Tensor decode(const Decoder& decoder, const DecodeBatch& batch, const at::Tensor& cache);
+
+}  // namespace minite

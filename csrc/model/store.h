@@ -1,0 +1,45 @@
+// The packed store: a Decoder that Python fills from its master weights and hands to the sampler.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include "model/parameters.h"
+
+namespace minite {
+
+class PackedStore : public torch::CustomClassHolder {
+ public:
+  // Allocates on the device of `rope`. Nothing is usable until every block is packed.
+  PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
+              Copies copies);
+
+  // Its tensors keep their addresses for the store's lifetime, so captured graphs stay valid.
+  // Raises if a block was never packed, or static activation scales were never calibrated.
+  [[nodiscard]] const Decoder& decoder() const;
+  // Rises whenever the forward pass's results may have changed: cached keys and values are stale.
+  [[nodiscard]] int64_t version() const { return version_; }
+
+  [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
+  [[nodiscard]] bool trainable() const { return copies_ != Copies::kNone; }
+
+  // Checks a block's parameters, given in the order of its slots.
+  void check(int64_t block, std::span<const at::Tensor> parameters) const;
+  void pack(int64_t block, std::span<const at::Tensor> parameters);
+
+  // While on, forward passes raise the static activation scales, which start again from zero.
+  void set_calibrating(bool calibrating);
+
+ private:
+  Decoder decoder_;
+  std::vector<Block> blocks_;
+  std::vector<bool> packed_;
+  Copies copies_;
+  bool needs_calibration_ = false;
+  int64_t version_ = 0;
+};
+
+// Registers torch.classes.minite.PackedStore, once. Call it before binding anything that takes a
+// c10::intrusive_ptr<PackedStore>: the order of static initialisers is not defined.
+void register_store_class();
+
+}  // namespace minite
