@@ -1,0 +1,79 @@
+// The objective as torch operators. They are made of ATen calls, so autograd comes with them.
+#include <torch/library.h>
+
+#include <initializer_list>
+#include <string_view>
+
+#include "objective/advantages.h"
+#include "objective/gap_statistics.h"
+#include "objective/policy_loss.h"
+
+namespace minite::objective {
+namespace {
+
+using Names = c10::Dict<std::string, std::string>;
+using Numbers = c10::Dict<std::string, double>;
+
+// `choices` are in the order of the enumerators.
+template <typename Enum>
+Enum choose(const Names& names, const std::string& key,
+            std::initializer_list<std::string_view> choices) {
+  const std::string name = names.at(key);
+  const auto* found = std::find(choices.begin(), choices.end(), name);
+  TORCH_CHECK_VALUE(found != choices.end(), "policy_loss: ", key, " must be one of ",
+                    c10::Join(", ", choices), ", got '", name, "'");
+  return static_cast<Enum>(found - choices.begin());
+}
+
+LossOptions read_options(const Names& names, const Numbers& numbers) {
+  return {
+      .correction =
+          choose<Correction>(names, "correction", {"none", "tis", "icepop", "masked_is", "triage"}),
+      .ratio = choose<Ratio>(names, "ratio", {"token", "gspo"}),
+      .reduction = choose<Reduction>(names, "reduction", {"token", "response"}),
+      .clip = {1 - numbers.at("clip_low"), 1 + numbers.at("clip_high")},
+      .weight_level = choose<Level>(names, "weight_level", {"token", "sequence", "geometric"}),
+      .weight_bounds = {numbers.at("weight_low"), numbers.at("weight_high")},
+      .veto = numbers.at("veto"),
+      .gate = numbers.at("gate") != 0,
+      .gate_segment = static_cast<int64_t>(numbers.at("gate_segment")),
+      .repair_weight = numbers.at("repair") != 0 ? numbers.at("repair_weight") : 0,
+      .repair_segment = static_cast<int64_t>(numbers.at("repair_segment")),
+  };
+}
+
+at::Tensor normalizers_op(const at::Tensor& old_log_probs, const at::Tensor& sampler_log_probs,
+                          const at::Tensor& advantages, const at::Tensor& mask, const Names& names,
+                          const Numbers& numbers) {
+  return loss_normalizers({old_log_probs, sampler_log_probs, advantages, mask},
+                          read_options(names, numbers));
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> policy_loss_op(
+    const at::Tensor& log_probs, const at::Tensor& old_log_probs,
+    const at::Tensor& sampler_log_probs, const at::Tensor& advantages, const at::Tensor& mask,
+    const Names& names, const Numbers& numbers, const std::optional<at::Tensor>& normalizers) {
+  const Loss result = policy_loss(log_probs, {old_log_probs, sampler_log_probs, advantages, mask},
+                                  read_options(names, numbers), normalizers);
+  return {result.loss, result.clipped_tokens, result.gated_tokens};
+}
+
+Numbers gap_statistics_op(const at::Tensor& learner_log_probs,
+                          const at::Tensor& sampler_log_probs) {
+  Numbers figures;
+  for (const auto& [name, value] : gap_statistics(learner_log_probs, sampler_log_probs)) {
+    figures.insert(name, value);
+  }
+  return figures;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(minite, library) {
+  library.def("group_advantages", &group_advantages);
+  library.def("loss_normalizers", &normalizers_op);
+  library.def("policy_loss", &policy_loss_op);
+  library.def("gap_statistics", &gap_statistics_op);
+}
+
+}  // namespace minite::objective

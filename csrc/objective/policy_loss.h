@@ -1,0 +1,65 @@
+// The clipped policy loss of GRPO, and its corrections for a sampler that differs from the learner.
+// docs/losses.md has the formulas. Everything works on whole batches and never waits for a device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace minite::objective {
+
+enum class Correction : uint8_t { kNone, kTis, kIcePop, kMaskedIs, kTriage };
+
+// GSPO gives every token its response's geometric mean of the PPO ratio.
+enum class Ratio : uint8_t { kToken, kGspo };
+
+// What a log-ratio is taken over: the token, its response's sum, or its response's mean.
+enum class Level : uint8_t { kToken, kSequence, kGeometric };
+
+// Whether every token or every response counts alike.
+enum class Reduction : uint8_t { kToken, kResponse };
+
+struct Interval {
+  double low;
+  double high;
+};
+
+struct LossOptions {
+  Correction correction;
+  Ratio ratio;
+  Reduction reduction;
+  Interval clip;  // of the PPO ratio
+  Level weight_level;
+  Interval weight_bounds;  // of the importance weight
+  double veto;             // kMaskedIs drops a response that has a token weight below this
+  bool gate;               // the rest are kTriage's
+  int64_t gate_segment;
+  double repair_weight;
+  int64_t repair_segment;
+};
+
+// What is known before the update. All but `advantages` ([responses]) are [responses, tokens], and
+// may hold anything, even NaN, where `mask` is zero.
+struct Rollouts {
+  at::Tensor old_log_probs;
+  at::Tensor sampler_log_probs;
+  at::Tensor advantages;
+  at::Tensor mask;
+};
+
+struct Loss {
+  at::Tensor loss;
+  at::Tensor clipped_tokens;
+  at::Tensor gated_tokens;
+};
+
+// The loss's three divisors, as float64: token weight, non-empty responses and repair segments.
+// Those of micro-batches, or of ranks, add up to those of the whole update.
+at::Tensor loss_normalizers(const Rollouts& rollouts, const LossOptions& options);
+
+// Given the whole update's `normalizers`, the losses of its micro-batches add up to its loss.
+Loss policy_loss(const at::Tensor& log_probs, const Rollouts& rollouts, const LossOptions& options,
+                 const std::optional<at::Tensor>& normalizers);
+
+}  // namespace minite::objective

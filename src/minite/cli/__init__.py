@@ -1,0 +1,33 @@
+"""The `minite` command.
+
+Each command has a file of its own, and imports torch only once it runs, so that `--help` is quick.
+Exit status: 0 done, 1 a check failed, 2 bad input.
+"""
+
+import os
+import sys
+
+import typer
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback()
+def _root() -> None:
+    """GRPO for language models in NVFP4, with a sampler-learner gap of exactly zero."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="minite")
+    except (ValueError, OSError) as error:  # The C++ core reports bad input as ValueError.
+        if os.environ.get("MINITE_TRACEBACK"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,131 @@
+"""Advantages, policy losses and gap statistics. docs/losses.md has the formulas."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+import minite._native  # noqa: F401  (registers the operators)
+from minite.errors import InputError
+
+Level = Literal["token", "sequence", "geometric"]
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    """What `policy_loss` computes. A field left as None takes its method's published value."""
+
+    correction: Literal["none", "tis", "icepop", "masked_is", "triage"] = "none"
+    ratio: Literal["token", "gspo"] = "token"
+    reduction: Literal["token", "response"] | None = None
+    clip_low: float | None = None
+    clip_high: float | None = None
+    weight_level: Level = "token"
+    weight_low: float | None = None
+    weight_high: float | None = None
+    veto: float = 1e-4
+    gate: bool = True
+    gate_segment: int = 64
+    repair: bool = True
+    repair_weight: float = 0.015
+    repair_segment: int = 128
+
+    def __post_init__(self) -> None:
+        numbers = self._for_native()[1]
+        for name, value in numbers.items():
+            least = 1 if name.endswith("_segment") else 0
+            if not value >= least:
+                raise InputError(f"loss option {name} must be at least {least}, got {value:g}")
+        low, high = numbers["weight_low"], numbers["weight_high"]
+        if low > high:
+            raise InputError(f"loss option weight_low ({low:g}) is above weight_high ({high:g})")
+
+    @property
+    def gated(self) -> bool:
+        """Whether token weights, and so the normalisers, depend on the gap."""
+        return self.correction == "triage" and self.gate
+
+    def _for_native(self) -> tuple[dict[str, str], dict[str, float]]:
+        values: dict[str, Any] = {"reduction": "token", "clip_low": 0.2, "clip_high": 0.28}
+        if self.ratio == "gspo":
+            values = {"reduction": "response", "clip_low": 3e-4, "clip_high": 4e-4}
+        bounds = {"icepop": (0.5, 5.0), "masked_is": (0.5, 2.0)}.get(self.correction, (0.0, 2.0))
+        if self.correction == "masked_is" and self.weight_level == "geometric":
+            bounds = (0.999, 1.001)
+        values["weight_low"], values["weight_high"] = bounds
+        values |= {name: value for name, value in asdict(self).items() if value is not None}
+        names = {name: value for name, value in values.items() if isinstance(value, str)}
+        return names, {name: float(value) for name, value in values.items() if name not in names}
+
+
+class PolicyLoss(NamedTuple):
+    """Scalar tensors: the loss, and how many tokens the PPO clip and TRIAGE's gate acted on."""
+
+    loss: Tensor
+    clipped_tokens: Tensor
+    gated_tokens: Tensor
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """GRPO's float32 advantages for rewards of shape [prompts, responses]."""
+    return torch.ops.minite.group_advantages(rewards)
+
+
+def policy_loss(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    sampler_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    correction: str | None = None,
+    *,
+    options: LossOptions | None = None,
+    normalizers: Tensor | None = None,
+    **changes: Any,
+) -> PolicyLoss:
+    """The clipped policy loss, with a correction for the gap between sampler and learner.
+
+    `advantages` is [responses] and the other tensors are [responses, tokens]. Only `log_probs`
+    gets a gradient, and values where `mask` is 0 are ignored. Settings come from `options`, or as
+    keywords with the names of its fields. For a micro-batch, pass the whole update's
+    `loss_normalizers` as `normalizers`, and add up the losses.
+    """
+    settings = _settle(options, correction, changes)
+    return PolicyLoss(
+        *torch.ops.minite.policy_loss(
+            log_probs, old_log_probs, sampler_log_probs, advantages, mask, *settings, normalizers
+        )
+    )
+
+
+def loss_normalizers(
+    old_log_probs: Tensor,
+    sampler_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    correction: str | None = None,
+    *,
+    options: LossOptions | None = None,
+    **changes: Any,
+) -> Tensor:
+    """The divisors of `policy_loss`. Add them up over an update's micro-batches and ranks."""
+    settings = _settle(options, correction, changes)
+    return torch.ops.minite.loss_normalizers(
+        old_log_probs, sampler_log_probs, advantages, mask, *settings
+    )
+
+
+def gap_statistics(learner_log_probs: Tensor, sampler_log_probs: Tensor) -> dict[str, float]:
+    """Figures on learner minus sampler, from two vectors with one log-prob for each token."""
+    figures = torch.ops.minite.gap_statistics(learner_log_probs, sampler_log_probs)
+    return figures | {"tokens": int(figures["tokens"])}
+
+
+def _settle(
+    options: LossOptions | None, correction: str | None, changes: dict[str, Any]
+) -> tuple[dict[str, str], dict[str, float]]:
+    if correction is not None:
+        changes = changes | {"correction": correction}
+    options = options or LossOptions()
+    return (replace(options, **changes) if changes else options)._for_native()
