@@ -1,0 +1,67 @@
+# Needs Python 3.11 or later and a C++20 compiler. Everything else for `make demo` goes into .venv.
+# `make test` also needs GoogleTest, and `make lint` clang-format and clang-tidy 14.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF)
+WERROR ?= OFF
+
+bin := $(abspath $(VENV))/bin
+installed := $(VENV)/.installed
+# The system's certificates serve behind a company proxy too.
+install := UV_SYSTEM_CERTS=1 $(bin)/uv pip install --quiet --python $(bin)/python
+configure := $(bin)/cmake -S . --log-level=WARNING -DPython_EXECUTABLE=$(bin)/python \
+	-DMINITE_WERROR=$(WERROR) -DCMAKE_RULE_MESSAGES=OFF
+sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all -O1
+MAKEFLAGS += --no-print-directory
+
+.PHONY: build configure demo test test-cpp test-python lint tidy format clean
+
+build: configure
+	$(bin)/cmake --build build/release --parallel $(JOBS)
+
+configure: $(installed)
+	$(configure) -B build/release -DMINITE_CUDA=$(CUDA)
+
+demo: build
+	$(bin)/minite demo
+
+test: test-cpp test-python
+
+test-cpp: $(installed)
+	$(configure) -B build/sanitize -DMINITE_CUDA=OFF -DMINITE_TESTS=ON \
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(sanitizers)"
+	$(bin)/cmake --build build/sanitize --parallel $(JOBS) --target minite_tests
+	build/sanitize/minite_tests --gtest_brief=1
+
+test-python: build
+	$(bin)/pytest
+
+cpp_files = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+lint: tidy
+	$(bin)/ruff check
+	$(bin)/ruff format --check
+	$(bin)/mypy
+	@clang-format --dry-run --Werror $(cpp_files)
+
+tidy: configure
+	find csrc -name '*.cpp' -not -path '*/cuda/*' | \
+		xargs -P $(JOBS) -n 1 clang-tidy -p build/release --quiet
+
+format: $(installed)
+	$(bin)/ruff check --fix-only
+	$(bin)/ruff format
+	@clang-format -i $(cpp_files)
+
+clean:
+	rm -rf build src/minite/lib
+
+# The package is installed without its C++, which `make build` puts into src/minite/lib.
+$(installed): pyproject.toml
+	test -x $(bin)/python || $(PYTHON) -m venv $(VENV)
+	$(bin)/python -m pip install --quiet uv
+	$(install) cmake scikit-build-core
+	$(install) --no-build-isolation-package minite -C wheel.cmake=false -C editable.mode=inplace \
+		--editable '.[dev]'
+	touch $@
