@@ -1,0 +1,1 @@
+"""Prompts: from files, through the chat template, to token ids."""

@@ -1,0 +1,169 @@
+"""Picks a prompt and a label out of each record of a data file."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from minite.data.records import fold, read_records
+from minite.data.text import require_file
+from minite.errors import InputError, suggest
+
+PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text")
+LABEL_KEYS = ("label", "reward_model.ground_truth", "final_answer", "answer", "ground_truth")
+
+_PLACEHOLDER = re.compile(r"(?<!\\boxed)\{([A-Za-z_][\w. -]*)\}")
+_fold = lru_cache(maxsize=1024)(fold)
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    path: str = ""
+    prompt_key: str | None = None
+    label_key: str | None = None
+    prompt_template: str | None = None
+    system_prompt: str | None = None
+    chat_template: bool | None = None
+    chat_template_args: dict[str, Any] = field(default_factory=dict)
+    shuffle: bool = True
+
+
+class Example(NamedTuple):
+    prompt: str | Messages
+    label: str
+    where: str
+
+    @property
+    def text(self) -> str:
+        """The prompt as a reward function sees it: of a chat, the user's last message."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        asked = [message for message in self.prompt if message["role"] == "user"]
+        return (asked or self.prompt)[-1]["content"]
+
+
+def load_examples(options: DataOptions, *, need_labels: bool) -> list[Example]:
+    """Reads and checks the whole file. Where there are no labels and none are needed, each is ""."""
+    path = require_file(options.path, "data file")
+    template = options.prompt_template
+    prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
+    label_keys = [options.label_key] if options.label_key else LABEL_KEYS
+    prompt_key = label_key = None
+    examples: list[Example] = []
+    hints = [*prompt_keys, *label_keys, *_PLACEHOLDER.findall(template or "")]
+    for where, record in read_records(path, hints):
+        try:
+            if not examples:
+                prompt_key = None if template else _choose(record, prompt_keys, "data.prompt_key")
+                required = need_labels or options.label_key is not None
+                label_key = _choose(record, label_keys, "data.label_key" if required else None)
+            prompt = _prompt(record, prompt_key) if prompt_key else _fill(template or "", record)
+            label = _label(record, label_key, need_labels) if label_key else ""
+        except InputError as error:
+            raise InputError(f"{path}, {where}: {error}") from None
+        examples.append(Example(prompt, label, where))
+    if not examples:
+        raise InputError(f"the data file {path} has no records")
+    return examples
+
+
+def fingerprint(examples: Sequence[Example]) -> str:
+    """A hash of the prompts and labels, whatever file they came from."""
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps([example.prompt, example.label], default=str).encode())
+    return digest.hexdigest()
+
+
+def _find(record: Any, key: str) -> Any:
+    """The value at a dotted key, or None. Letter case is ignored if there is no exact match."""
+    if isinstance(record, list):
+        record = {str(index): item for index, item in enumerate(record)}
+    if not isinstance(record, dict):
+        return None
+    if key in record:
+        return record[key]
+    wanted = _fold(key)
+    for name, value in record.items():
+        if _fold(name) == wanted:
+            return value
+    head, dot, rest = key.partition(".")
+    return _find(_find(record, head), rest) if dot else None
+
+
+def _keys(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
+    for name, value in record.items():
+        if isinstance(value, dict) and depth:
+            yield from (f"{name}.{key}" for key in _keys(value, depth - 1))
+        else:
+            yield name
+
+
+def _require(record: dict[str, Any], key: str) -> Any:
+    value = _find(record, key)
+    if value is not None:
+        return value
+    if key in _keys(record):
+        raise InputError(f"'{key}' is empty")
+    raise InputError(f"there is no column '{key}'. {suggest(key, _keys(record))}")
+
+
+def _choose(record: dict[str, Any], candidates: Sequence[str], setting: str | None) -> str | None:
+    """The first candidate that the record has. Having none is an error, if `setting` is given."""
+    for key in candidates:
+        if _find(record, key) is not None:
+            return key
+    if setting is None:
+        return None
+    if len(candidates) == 1:
+        _require(record, candidates[0])
+    raise InputError(
+        f"found none of the columns {', '.join(candidates)}. "
+        f"Set {setting} to one of: {', '.join(_keys(record))}."
+    )
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, float):
+        if math.isnan(value):  # How data frames write an empty cell.
+            return ""
+        if value.is_integer():
+            value = int(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def _fill(template: str, record: dict[str, Any]) -> str:
+    return _PLACEHOLDER.sub(lambda match: _as_text(_require(record, match[1])), template)
+
+
+def _prompt(record: dict[str, Any], key: str) -> str | Messages:
+    value = _require(record, key)
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, list) and value and all(_is_message(item) for item in value):
+        return value
+    raise InputError(
+        f"'{key}' must be text, or a list of messages with a role and content, got {value!r:.60}"
+    )
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and all(isinstance(item.get(k), str) for k in ("role", "content"))
+
+
+def _label(record: dict[str, Any], key: str, required: bool) -> str:
+    value = _require(record, key) if required else _find(record, key)
+    label = "" if value is None else _as_text(value).strip()
+    if required and not label:
+        raise InputError(f"'{key}' is empty")
+    return label

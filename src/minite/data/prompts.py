@@ -1,0 +1,112 @@
+"""Turns examples into token ids, and sampled ids back into text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minite.data.examples import DataOptions, Example, Messages
+from minite.errors import InputError
+
+# More than any chat template puts around one message.
+_MARKUP_TOKENS = 32
+
+
+def load_tokenizer(folder: Path | None) -> Any:
+    from transformers import AutoTokenizer
+
+    # Without its files transformers makes up an empty tokenizer instead of failing.
+    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    if folder is None or not any((folder / name).is_file() for name in files):
+        raise InputError(f"the model in {folder} has no tokenizer: expected tokenizer.json")
+    try:
+        return AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise InputError(f"cannot read the tokenizer in {folder}: {error}") from error
+
+
+class Prompts:
+    """Examples that are tokenised when they are used, and known from the start to fit the model."""
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        tokenizer: Any,
+        options: DataOptions,
+        max_positions: int,
+        max_new_tokens: int,
+    ) -> None:
+        self.examples = examples
+        self._tokenizer = tokenizer
+        self._options = options
+        self._max_positions = max_positions
+        self._max_new_tokens = max_new_tokens
+        has_template = tokenizer.chat_template is not None
+        if options.chat_template and not has_template:
+            raise InputError("data.chat_template is true, but the model has no chat template")
+        self._use_template = has_template and options.chat_template is not False
+        self._check_lengths()
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def encode(self, example: Example) -> list[int]:
+        where = f"{self._options.path}, {example.where}"
+        messages = self._messages(example)
+        try:
+            if self._use_template:
+                text = self._apply_template(messages)
+            else:
+                text = "\n\n".join(message["content"] for message in messages)
+            # A template writes its own special tokens.
+            tokens = self._tokenizer.encode(
+                text, add_special_tokens=not self._use_template, verbose=False
+            )
+        except Exception as error:  # A template may raise anything.
+            raise InputError(f"{where}: cannot tokenise the prompt: {error}") from error
+        if not tokens:
+            raise InputError(f"{where}: the prompt has no tokens")
+        if len(tokens) + self._max_new_tokens > self._max_positions:
+            raise InputError(
+                f"{where}: the prompt is too long. Its {len(tokens)} tokens and "
+                f"{self._max_new_tokens} new ones exceed the model's {self._max_positions} "
+                "positions. Shorten the prompt or lower max_new_tokens."
+            )
+        return tokens
+
+    def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
+        return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in responses]
+
+    def stop_tokens(self, extra: Sequence[int | str] = ()) -> list[int]:
+        """The tokenizer's end-of-text id, and the ids of `extra`, given as ids or as text."""
+        ids = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        for stop in extra:
+            if isinstance(stop, int):
+                ids.append(stop)
+                continue
+            tokens = self._tokenizer.encode(stop, add_special_tokens=False)
+            if len(tokens) != 1:
+                raise InputError(f"the stop token {stop!r} is {len(tokens)} tokens, not one")
+            ids += tokens
+        return ids
+
+    def _messages(self, example: Example) -> Messages:
+        prompt = example.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self._options.system_prompt is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self._options.system_prompt}, *messages]
+
+    def _apply_template(self, messages: Messages) -> str:
+        # A chat that ends on the assistant's turn is the start of an answer, to be continued.
+        started = messages[-1]["role"] == "assistant"
+        turn = {"add_generation_prompt": not started, "continue_final_message": started}
+        arguments = turn | self._options.chat_template_args
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+
+    def _check_lengths(self) -> None:
+        # A token is at least a byte, so only the long prompts of a large file need tokenising.
+        room = self._max_positions - self._max_new_tokens - len(self.encode(self.examples[0]))
+        for example in self.examples:
+            sizes = [len(m["content"].encode(errors="replace")) for m in self._messages(example)]
+            if sum(sizes) + _MARKUP_TOKENS * len(sizes) > room:
+                self.encode(example)

@@ -1,0 +1,135 @@
+"""Reads JSON Lines, JSON, Parquet, CSV and TSV files as a stream of records."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from minite.data.text import open_text
+from minite.errors import InputError
+
+# Where a record is, as "line 7" or "record 7", and the record.
+Located = tuple[str, dict[str, Any]]
+
+_MAX_CELL_CHARS = 1 << 26
+_MAX_LINES_ABOVE_HEADER = 20
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+def fold(name: str) -> str:
+    """The form in which column names are compared."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def read_records(path: Path, header_hints: Collection[str]) -> Iterator[Located]:
+    """The format is told from the content. A table's header is the row that has a hinted name."""
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet:
+        yield from _read_parquet(path)
+        return
+    with open_text(path) as text:
+        named_table = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
+        named_json = "json" in "".join(path.suffixes).lower()
+        looks_like_json = text.read(4096).lstrip().startswith(("{", "["))
+        text.seek(0)
+        if named_json or (looks_like_json and not named_table):
+            yield from _read_json(path, text)
+        else:
+            yield from _read_table(path, text, {fold(hint) for hint in header_hints})
+
+
+def _read_parquet(path: Path) -> Iterator[Located]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=4096)
+        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        for number, row in enumerate(rows, 1):
+            yield f"record {number}", row
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def _read_json(path: Path, text: TextIO) -> Iterator[Located]:
+    for line, value in _json_values(path, text):
+        is_array = isinstance(value, list)
+        for number, record in enumerate(value if is_array else [value], 1):
+            where = f"record {number}" if is_array else f"line {line}"
+            if not isinstance(record, dict):
+                raise InputError(f"{path}, {where}: expected a JSON object, got {record!r:.60}")
+            yield where, record
+
+
+def _json_values(path: Path, text: TextIO) -> Iterator[tuple[int, Any]]:
+    """Top-level values with their lines. The file streams for as long as each line is one value."""
+    decoder = json.JSONDecoder(strict=False)
+    for line, content in enumerate(text, 1):
+        if content.isspace():
+            continue
+        try:
+            value = decoder.decode(content)
+        except (ValueError, RecursionError):
+            yield from _spread_json_values(path, content + text.read(), line, decoder)
+            return
+        yield line, value
+
+
+def _spread_json_values(
+    path: Path, content: str, first_line: int, decoder: json.JSONDecoder
+) -> Iterator[tuple[int, Any]]:
+    line, start, end = first_line, 0, 0
+    while (gap := _BETWEEN_VALUES.match(content, end)) and gap.end() < len(content):
+        line += content.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {line}: not valid JSON ({error.msg}: "
+                f"line {first_line + error.lineno - 1}, column {error.colno})"
+            ) from error
+        except RecursionError as error:
+            raise InputError(f"{path}, line {line}: the JSON is nested too deeply") from error
+        yield line, value
+
+
+def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
+    csv.field_size_limit(_MAX_CELL_CHARS)
+    top = list(itertools.islice(text, _MAX_LINES_ABOVE_HEADER + 1))
+    skipped, delimiter = _find_header(top, hints)
+    lines = itertools.chain(top[skipped:], text)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        header = next(rows, [])
+        line = skipped + rows.line_num + 1
+        for row in rows:
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise InputError(
+                    f"{path}, line {line}: {len(row)} cells under a header of {len(header)}. "
+                    f"Put quotes around text that holds {delimiter!r}."
+                )
+            if row != header and any(cell.strip() for cell in row):
+                yield f"line {line}", dict(zip(header, row, strict=False))
+            line = skipped + rows.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: not valid CSV ({error})") from error
+
+
+def _find_header(lines: list[str], hints: set[str]) -> tuple[int, str]:
+    """How many lines lie above the header, and its delimiter."""
+    best = (False, 0, 0, ",")
+    for index, line in enumerate(lines):
+        for delimiter in ",\t;|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            hinted = any(fold(cell) in hints for cell in cells)
+            if (hinted or index == 0) and (hinted, len(cells)) > best[:2]:
+                best = (hinted, len(cells), index, delimiter)
+        if best[0] and best[1] > 1:
+            break
+    return best[2:]

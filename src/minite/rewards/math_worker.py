@@ -1,0 +1,99 @@
+"""The process behind the `math` reward. It reads [completion, label] lines and writes verdicts.
+
+Usage: python math_worker.py SECONDS BYTES. It imports nothing of minite's, so it starts quickly.
+"""
+
+import json
+import logging
+import re
+import resource
+import signal
+import sys
+from typing import Any
+
+import math_verify
+import sympy
+
+_MAX_ANSWER_CHARS = 2000
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_MARKER = re.compile(r"(?:answer\**\s*:|^\s*####(?=[^\n]*\s*\Z))\**\s*(.+)", re.I | re.M)
+_PROSE = re.compile(r"(?<![\\{\w])[^\W\d_]{3,}|\n")
+_PERCENT = re.compile(r"\\?%|\\text\{\s*(?:\\?%|percent)\s*\}|\bpercent\b")
+_INTEGER = re.compile(r"-?(?:0|[1-9]\d*)")
+_EXPONENT = re.compile(r"(-?\d+(?:\.\d+)?)[eE]\+?(-?\d+)")
+
+
+def final_answer(text: str) -> str:
+    """The last box's content, else what follows the last marker, else the whole text."""
+    for box in reversed(list(_BOX.finditer(text))):
+        depth = 1
+        for brace in re.finditer(r"(?<!\\)[{}]", text[box.end() : box.end() + _MAX_ANSWER_CHARS]):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                return text[box.end() : box.end() + brace.start()]
+    marked = _MARKER.findall(text) or re.findall(r"####\s*(.+)\s*\Z", text)
+    return marked[-1] if marked else text
+
+
+def _tidy(answer: str) -> str:
+    answer = _PERCENT.sub("", answer[-_MAX_ANSWER_CHARS:]).strip().strip("*").rstrip(". ")
+    number = _EXPONENT.fullmatch(answer)
+    return f"{number[1]} \\times 10^{{{number[2]}}}" if number else answer
+
+
+def _parse(answer: str, is_label: bool) -> list[Any]:
+    """A bare expression is read whole. In a sentence, math-verify looks for the result."""
+    if is_label or not _PROSE.search(answer):
+        bare = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", "", answer)
+        answer = f"\\boxed{{{bare}}}"
+    return math_verify.parse(answer, parsing_timeout=None, raise_on_error=True)
+
+
+def _differ_in_size(first: Any, second: Any) -> bool:
+    """math-verify compares to a fixed number of decimals, so to it all tiny numbers are equal."""
+    if not all(isinstance(value, sympy.Expr) and value.is_number for value in (first, second)):
+        return False
+    tolerance = 1e-4 if first.has(sympy.Float) or second.has(sympy.Float) else 1e-25
+    first, second = (value.doit().evalf(40, chop=False) for value in (first, second))
+    if not (first.is_finite and second.is_finite):
+        return False
+    return bool(abs(first - second) > tolerance * max(abs(first), abs(second)))
+
+
+def is_correct(completion: str, label: str) -> bool:
+    answer, truth = _tidy(final_answer(completion)), _tidy(final_answer(label))
+    if answer == truth or (_INTEGER.fullmatch(answer) and _INTEGER.fullmatch(truth)):
+        return answer == truth != ""
+    try:
+        given, wanted = _parse(answer, is_label=False), _parse(truth, is_label=True)
+        equal = math_verify.verify(wanted, given, timeout_seconds=None, raise_on_error=True)
+        return equal and not _differ_in_size(wanted[0], given[0])
+    except MemoryError:
+        raise
+    except Exception:  # What sympy cannot read or compare is not the answer.
+        return False
+
+
+def main() -> None:
+    seconds, num_bytes = float(sys.argv[1]), int(sys.argv[2])
+    logging.disable()
+    is_correct("\\frac{1}{2}", "0.5")  # Builds the parser before any clock runs.
+    hard_limit = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    if hard_limit == resource.RLIM_INFINITY or hard_limit > num_bytes:
+        resource.setrlimit(resource.RLIMIT_DATA, (num_bytes, hard_limit))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    print("ready", flush=True)
+    for line in sys.stdin:
+        # With no handler for this timer's signal the kernel ends the process, even inside one huge
+        # multiplication. It counts CPU time, so a busy machine does not change rewards.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            verdict = is_correct(*json.loads(line))
+        except MemoryError:
+            return
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(verdict), flush=True)
+
+
+if __name__ == "__main__":
+    main()
