@@ -30,11 +30,19 @@ struct KvBlock {
   uint8_t scale;
 };
 
+inline constexpr Rule kKvRule = Rule::kFourOverSix;
+// 2^-6, the least normal E4M3 value: a reader can widen a scale with shifts alone.
+inline constexpr uint8_t kKvLeastScale = 8;
+
+MINITE_INLINE OuterScale kv_nvfp4_scale(float outer) {
+  return {rule_range(kKvRule) * outer, 1.0F / outer, outer};
+}
+
 MINITE_INLINE KvBlock encode_kv_nvfp4(const float* values, float outer) {
-  constexpr Rule kRule = Rule::kFourOverSix;
-  const OuterScale scale{rule_range(kRule) * outer, 1.0F / outer, outer};
-  const uint8_t block_scale = choose_block_scale(kRule, values, scale);
-  return {encode_block(kRule, values, block_scale, scale), block_scale};
+  const OuterScale scale = kv_nvfp4_scale(outer);
+  const uint8_t chosen = choose_block_scale(kKvRule, values, scale);
+  const uint8_t block_scale = chosen < kKvLeastScale ? uint8_t{kKvLeastScale} : chosen;
+  return {encode_block(kKvRule, values, block_scale, scale), block_scale};
 }
 
 }  // namespace minite
