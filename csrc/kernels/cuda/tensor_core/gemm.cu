@@ -1,0 +1,127 @@
+// The GEMM back end for any card from sm_80: its weight layout and its choice of kernel.
+#include "kernels/cuda/families.h"
+#include "kernels/cuda/tensor_core/product.cuh"
+
+namespace minite::cuda {
+namespace tensor_core {
+namespace {
+
+constexpr int kPackThreads = 256;
+
+// Moves eight codes from the standard order into PackedTile's, or back.
+template <bool kPack>
+__device__ __forceinline__ uint32_t reorder(uint32_t word) {
+  uint32_t out = 0;
+  const auto move = [&](int standard, int packed, uint32_t mask) {
+    out |= ((word >> (kPack ? standard : packed)) & mask) << (kPack ? packed : standard);
+  };
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    move(4 * i, i % 2 * 16 + PackedTile::magnitude_bit(i / 2), 7U);
+    move(4 * i + 3, i % 2 * 16 + PackedTile::sign_bit(i / 2), 1U);
+  }
+  return out;
+}
+
+// A warp for each tile.
+template <bool kPack>
+__global__ void __launch_bounds__(kPackThreads) convert_tiles(PackArgs args, int64_t tiles) {
+  const int64_t tile = (int64_t{blockIdx.x} * kPackThreads + threadIdx.x) / kWarpLanes;
+  if (tile >= tiles) return;
+  const int lane = threadIdx.x % kWarpLanes;
+  const int64_t k_tiles = ceil_div(args.k, kTileK);
+  const int64_t first_row = tile / k_tiles * kTileN + lane / 4;
+  const int64_t first_column = tile % k_tiles * kTileK + lane % 4 * kOctet;
+  uint8_t* packed = static_cast<uint8_t*>(args.packed) + tile * PackedTile::kBytes;
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    const int half = word / 2;
+    const int lower = word % 2;
+    const int64_t row = first_row + lower * 8;
+    const int64_t column = first_column + half * kHalfK;
+    const bool inside = row < args.n && column < args.k;
+    const bool moves_scale = lane % 2 == 0;
+    const int64_t at = row * args.k + column;
+    uint32_t* codes = reinterpret_cast<uint32_t*>(args.codes) + at / kOctet;
+    uint8_t* scale = args.block_scales + at / kBlockSize;
+    uint32_t* packed_codes = reinterpret_cast<uint32_t*>(packed) + lane * 4 + word;
+    uint8_t* packed_scale = packed + PackedTile::kCodeBytes + lane / 2 * 4 + lower * 2 + half;
+    if constexpr (kPack) {
+      *packed_codes = inside ? reorder<true>(*codes) : 0;
+      if (moves_scale) *packed_scale = inside ? *scale : 0;
+    } else if (inside) {
+      *codes = reorder<false>(*packed_codes);
+      if (moves_scale) *scale = *packed_scale;
+    }
+  }
+}
+
+int64_t tile_count(int64_t n, int64_t k) { return ceil_div(n, kTileN) * ceil_div(k, kTileK); }
+
+// Never with overlap: the GEMMs read weights before they wait for their inputs.
+template <bool kPack>
+void convert(const PackArgs& args, Stream stream) {
+  const int64_t tiles = tile_count(args.n, args.k);
+  const auto blocks = static_cast<unsigned>(ceil_div(tiles * kWarpLanes, kPackThreads));
+  launch("pack weight", convert_tiles<kPack>, {.grid = blocks, .block = kPackThreads}, stream, args,
+         tiles);
+}
+
+class TensorCoreGemm final : public GemmBackend {
+ public:
+  std::string describe(LinearFormat) const override { return "BF16 tensor cores"; }
+
+  std::string refusal(LinearFormat format) const override {
+    if (compute_major() < 8) return "it needs a GPU of compute capability 8.0 or later";
+    if (format.weights == NumberFormat::kFp8) return "weights must be BF16 or NVFP4";
+    if (format.weights == NumberFormat::kBf16 && format.activations != NumberFormat::kBf16) {
+      return "BF16 weights take BF16 activations only";
+    }
+    return "";
+  }
+
+  int64_t weight_bytes(LinearFormat format, int64_t n, int64_t k) const override {
+    return format.weights == NumberFormat::kNvfp4 ? tile_count(n, k) * PackedTile::kBytes
+                                                  : n * k * int64_t{sizeof(Bf16)};
+  }
+
+  void pack_weight(const PackArgs& args, Stream stream) const override {
+    convert<true>(args, stream);
+  }
+
+  void unpack_weight(const PackArgs& args, Stream stream) const override {
+    convert<false>(args, stream);
+  }
+
+  int64_t operand_bytes(LinearFormat, int64_t rows, int64_t k) const override {
+    return rows * k * int64_t{sizeof(Bf16)};
+  }
+
+  void prepare(const PrepareArgs& args, Stream stream) const override {
+    prepare_rows(args, Widened::kBf16, stream);
+  }
+
+  // The two kernels give the same bits, so the choice may follow the rows and the card.
+  void gemm(const GemmArgs& args, Stream stream) const override {
+    if (args.rows == 0 || args.n == 0) return;
+    // Large tiles pay once they are at least a quarter full and occupy most multiprocessors.
+    constexpr int64_t kFewRows = 32;
+    constexpr int64_t kOutputsPerMultiprocessor = 10'000;
+    if (args.rows > kFewRows &&
+        args.rows * args.n > kOutputsPerMultiprocessor * multiprocessors()) {
+      multiply_many_rows(Product(args), stream);
+    } else {
+      multiply_few_rows(Product(args), stream);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace tensor_core
+
+const GemmBackend& tensor_core_gemm() {
+  static const tensor_core::TensorCoreGemm backend;
+  return backend;
+}
+
+}  // namespace minite::cuda

@@ -1,0 +1,142 @@
+// What the two mma.sync kernels share: the order of the sum, the operands' tiles and the epilogue.
+//
+// Weights are the 16-row operand and activations the 8-row one. K is walked in tiles of 64, each
+// two halves of 32. Lane 4g + t holds values 8t to 8t + 7 of a half, for weight rows g and g + 8
+// and activation row g. That is not the instruction's own order along K, but both operands agree
+// on it, and it makes every fragment one 16-byte access.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cuda/collective.cuh"
+#include "kernels/cuda/octet.cuh"
+
+namespace minite::cuda::tensor_core {
+
+inline constexpr int kTileN = 16;
+inline constexpr int kTileRows = 8;
+inline constexpr int kTileK = 64;
+inline constexpr int kHalfK = 32;
+inline constexpr int kMaxSegments = 8;
+
+// A GEMM and its cut along K. Each segment is summed from zero, and segments are added in order.
+struct Product : GemmArgs {
+  int k_tiles;
+  int segment_tiles;
+  int segments;
+
+  // The cut must not depend on the rows or the card. It gives the few-row kernel, which has a warp
+  // for each segment of 16 weight rows, about as many warps as a large card holds.
+  explicit Product(const GemmArgs& args) : GemmArgs(args) {
+    constexpr int64_t kWarps = 2560;
+    k_tiles = static_cast<int>(ceil_div(k, kTileK));
+    const auto wanted = std::clamp<int64_t>(kWarps / ceil_div(n, kTileN), 1, kMaxSegments);
+    segment_tiles = std::max(ceil_div(k_tiles, wanted), 2);
+    segments = ceil_div(k_tiles, segment_tiles);
+  }
+
+  __device__ __forceinline__ const Bf16* activations() const {
+    return static_cast<const Bf16*>(x.data);
+  }
+};
+
+void multiply_few_rows(const Product& product, Stream stream);
+void multiply_many_rows(const Product& product, Stream stream);
+
+// A lane's share of half a weight tile.
+struct WeightFragment {
+  uint4 upper;  // row g
+  uint4 lower;  // row g + 8
+};
+
+// sums[i] belongs to weight row g + 8 * (i / 2) and activation row 2t + i % 2.
+__device__ __forceinline__ void multiply_half(float (&sums)[4], const WeightFragment& w, uint4 x) {
+  const auto step = [&](uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                        uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  };
+  step(w.upper.x, w.lower.x, w.upper.y, w.lower.y, x.x, x.y);
+  step(w.upper.z, w.lower.z, w.upper.w, w.lower.w, x.z, x.w);
+}
+
+// What the epilogue needs for one weight row.
+struct Column {
+  float multiplier;
+  float bias;
+
+  __device__ __forceinline__ Column(const Product& p, int64_t n)
+      : multiplier(p.weight_multipliers != nullptr ? p.weight_multipliers[n] : 1.0F),
+        bias(p.bias != nullptr ? to_float(p.bias[n]) : 0.0F) {}
+
+  __device__ __forceinline__ Bf16 finish(float sum, float row_multiplier) const {
+    return {static_cast<uint16_t>(pack_bf16(fmaf(sum, row_multiplier * multiplier, bias), 0.0F))};
+  }
+};
+
+__device__ __forceinline__ float row_multiplier(const Product& p, int64_t row) {
+  return p.x.multipliers != nullptr ? p.x.multipliers[row] : 1.0F;
+}
+
+// A lane's share of a tile of BF16 weights.
+struct PlainTile {
+  static constexpr float kSumFactor = 1.0F;
+
+  WeightFragment halves[2];
+
+  __device__ __forceinline__ WeightFragment half(int h) const { return halves[h]; }
+};
+
+// A lane's share of a tile of NVFP4 weights. A packed matrix is [N / 16][K / 64] tiles, padded with
+// zeros. Each holds 32 lanes' codes and then 16 words of scales, one for every two lanes.
+struct PackedTile {
+  static constexpr int kCodeBytes = kTileN * kTileK / 2;
+  static constexpr int kBytes = kCodeBytes + kTileN * kTileK / kBlockSize;
+  // half() gives code * scale / 256, because scale * 2^126 would overflow.
+  static constexpr float kSumFactor = 256.0F;
+
+  uint4 codes;      // eight codes a word: upper and lower row of the first half, then of the second
+  uint32_t scales;  // upper row: first half, second half; then the lower row
+
+  // Where the codes of pair p sit in each 16 bits of a word. Pairs 0 and 1 need one shift at most.
+  __host__ __device__ static constexpr int sign_bit(int pair) {
+    return pair == 0 ? 15 : pair == 1 ? 9 : pair == 2 ? 13 : 14;
+  }
+  __host__ __device__ static constexpr int magnitude_bit(int pair) {
+    return pair == 0 ? 6 : pair == 1 ? 0 : pair == 2 ? 3 : 10;
+  }
+
+  // Exact: a code has 2 significant bits and a scale 4, and BF16 products keep subnormal inputs.
+  __device__ __forceinline__ WeightFragment half(int h) const {
+    // An E4M3 byte in the low exponent and high mantissa bits of a BF16 is scale * 2^-120.
+    const __nv_bfloat162 tiny = as_pair((h == 0 ? scales << 4 : scales >> 4) & 0x07F007F0U);
+    const __nv_bfloat162 lift = __float2bfloat162_rn(0x1p119F);
+    const __nv_bfloat162 both = __hmul2_rn(__hmul2_rn(tiny, lift), lift);
+    return {expand(h == 0 ? codes.x : codes.z, __low2bfloat162(both)),
+            expand(h == 0 ? codes.y : codes.w, __high2bfloat162(both))};
+  }
+
+ private:
+  // An E2M1 code in the same place is code * 2^-126.
+  __device__ __forceinline__ static uint4 expand(uint32_t word, __nv_bfloat162 scale) {
+    const auto pair = [&](int p) {
+      const int shift = 6 - magnitude_bit(p);
+      const uint32_t magnitudes = (shift >= 0 ? word << shift : word >> -shift) & 0x01C001C0U;
+      const uint32_t signs = (word << (15 - sign_bit(p))) & 0x80008000U;
+      return as_word(__hmul2_rn(as_pair(signs | magnitudes), scale));
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
+// The bytes of a packed tile. Past the last weight row it gives the last tile, whose products the
+// kernels then drop.
+__device__ __forceinline__ const uint8_t* packed_tile(const Product& p, int64_t n_tile,
+                                                      int k_tile) {
+  return static_cast<const uint8_t*>(p.weight) +
+         (min(n_tile, (p.n - 1) / kTileN) * p.k_tiles + k_tile) * PackedTile::kBytes;
+}
+
+}  // namespace minite::cuda::tensor_core
