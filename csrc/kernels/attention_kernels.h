@@ -64,12 +64,15 @@ struct AttendArgs {
 
 // One new token for each row: writes its key and value to the cache, then attends to positions
 // [0, position]. A row with a negative position is idle: it touches no page and its output is zero.
+//
+// On a GPU it reads positions, the page table and earlier tokens while the kernels before it still
+// run. A launch that does not overlap, such as embed(), must come between their last write and it.
 struct DecodeArgs {
   QkvArgs input;
   void* cache = nullptr;
   const int32_t* page_table = nullptr;  // [rows, max_pages]
   int64_t max_pages = 0;
-  void* scratch = nullptr;  // zeroed once; then reusable by any later call with no more rows
+  void* scratch = nullptr;  // zeroed once; reusable with the same max_pages and no more rows
   Bf16* out = nullptr;      // [rows, heads, head_dim]
 };
 

@@ -13,7 +13,8 @@ const TokenKernels& token_kernels();
 const BackwardKernels& backward_kernels();
 
 // How quantised activations reach the tensor cores: code * block scale (or the E4M3 value), widened
-// without loss, as plain [rows, k].
+// without loss. kBf16 is plain [rows, k]. kE4M3 pads each row with zeros to a multiple of 64 bytes,
+// and within each 64 stores the four-byte word j of block t at word 4 * j + t.
 enum class Widened : uint8_t { kE4M3, kBf16 };
 
 // GemmBackend::prepare for every CUDA back end.

@@ -1,0 +1,344 @@
+// Attention for one new token a row, fused with QK-norm, RoPE and the cache write.
+//
+// A block takes a run of chunks for the query heads of one KV head. Its four warps share a tile's
+// keys for the scores, and its dimensions for the values. Where several blocks share a context, the
+// last to finish merges the chunks in order.
+#include <algorithm>
+
+#include "kernels/cuda/attention/decode_tile.cuh"
+#include "kernels/cuda/attention/entries.h"
+#include "kernels/cuda/attention/rope.cuh"
+#include "kernels/cuda/tune.h"
+
+namespace minite::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kTeamHeads = 8;  // query heads that one block serves
+
+// One row's scratch memory: a counter for each team of heads, then for each chunk and head its
+// softmax, then its weighted values.
+struct ScratchLayout {
+  int chunks;
+  int64_t softmaxes;
+  int64_t values;
+  int64_t row_bytes;
+
+  ScratchLayout(AttentionShape shape, int64_t max_pages)
+      : chunks(chunks_before(static_cast<int>(ceil_div(max_pages * kPageTokens, kTileKeys)))),
+        softmaxes(ceil_div(shape.heads, 4) * 16),
+        values(softmaxes + ceil_div(int64_t{chunks} * shape.heads, 2) * 16),
+        row_bytes(values + int64_t{chunks} * shape.heads * shape.head_dim * 4) {}
+};
+
+struct Params {
+  DecodeArgs args;
+  ScratchLayout scratch;
+  int group;  // query heads for each KV head
+  int teams;  // of a group
+};
+
+template <KvFormat kFormat, int kDim, int kStages>
+struct Decode {
+  using Tile = DecodeTile<kFormat, kDim>;
+  using Turn = Rope<kDim>;
+  static constexpr int kLoadingWarp = 3;
+
+  struct Memory {
+    Tile ring[kStages];  // keys and values take turns
+    Bf16 queries[kTeamHeads][kDim + 8];
+    uint4 weights[4][32];
+    float4 parts[32];
+    float4 largest[kTeamHeads];
+    Barrier full[kStages];
+    bool finishes;
+  };
+
+  const Params& params;
+  Memory& memory;
+  const DecodeArgs& args = params.args;
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int64_t row = blockIdx.z;
+  const int position = args.input.positions[row];
+  const int kv_head = blockIdx.y / params.teams;
+  const int first_in_group = blockIdx.y % params.teams * kTeamHeads;
+  const int first_head = kv_head * params.group + first_in_group;
+  const int team_heads = min(kTeamHeads, params.group - first_in_group);
+  const bool has_values = warp < kDim / 32;
+  const bool has_output = has_values && lane / 4 < team_heads;
+
+  const int all_tiles = position / kTileKeys + 1;
+  const int all_chunks = chunks_before(all_tiles);
+  const int first_chunk = chunks_before(blockIdx.x * all_tiles / gridDim.x);
+  const int end_chunk = chunks_before((blockIdx.x + 1) * all_tiles / gridDim.x);
+  const int first_tile = first_tile_of(first_chunk);
+  const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
+
+  CachedBlock<kFormat, kDim> fresh;  // the new key or value, in the lanes that made it
+  uint32_t queries[kDim / 8];
+  ChunkSoftmax<kDim> chunk;
+  MergedSoftmax merged;
+  float values[4][4] = {};
+  float totals[8] = {};
+
+  // Turns count this block's tiles twice over: keys, then values. A lane loads one page of a turn.
+  __device__ __forceinline__ int page_for(int turn) const {
+    const int index = (first_tile + turn / 2) * 2 + lane % 2;
+    const bool needed = turn < 2 * tiles && index <= position / kPageTokens;
+    return needed ? args.page_table[row * args.max_pages + index] : -1;
+  }
+
+  __device__ __forceinline__ typename Tile::Page* piece(int page, bool is_values) const {
+    return find_piece<kFormat, kDim>(args.cache, args.input.shape.kv_heads, page, kv_head,
+                                     is_values);
+  }
+
+  __device__ __forceinline__ void load(int turn, int page) const {
+    if (turn >= 2 * tiles) return;
+    Barrier& full = memory.full[turn % kStages];
+    if (page < 0) return full.arrive();
+    full.arrive_expecting(sizeof(typename Tile::Page));
+    load_bytes(memory.ring[turn % kStages].pages + lane % 2, piece(page, turn % 2 == 1),
+               sizeof(typename Tile::Page), full);
+  }
+
+  // Runs of lanes take the team's queries, then the key, then the value.
+  __device__ __forceinline__ int role() const {
+    return static_cast<int>(threadIdx.x) / Turn::kLanes - kTeamHeads;
+  }
+
+  __device__ __forceinline__ void rotate() {
+    const QkvArgs& input = args.input;
+    const int head = role() < 0
+                         ? first_head + min(role() + kTeamHeads, team_heads - 1)
+                         : input.shape.heads + min(role(), 1) * input.shape.kv_heads + kv_head;
+    const Turn rope(input, position);
+    const Block16 gain = Turn::gain(input, head);
+    const int page = args.page_table[row * args.max_pages + position / kPageTokens];
+    wait_for_inputs();
+    const Block16 turned = rope.turn(input, head, Turn::load(input, row, head), gain);
+    if (role() < 0) turned.store(memory.queries[role() + kTeamHeads] + Turn::column());
+    __syncthreads();
+    if (end_chunk == all_chunks && warp == kTeamHeads * Turn::kLanes / 32) {
+      fresh.encode(turned);
+      if (role() < 2 && first_in_group == 0)
+        fresh.store(*piece(page, role() == 1), position % kPageTokens);
+    }
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      queries[i] = reinterpret_cast<const uint32_t*>(memory.queries[lane / 4])[4 * i + lane % 4];
+    }
+  }
+
+  __device__ __forceinline__ Tile& await(int turn) const {
+    memory.full[turn % kStages].wait(turn / kStages % 2);
+    return memory.ring[turn % kStages];
+  }
+
+  // The last tile was loaded before the new token was written, so the token is patched in.
+  template <bool kLast>
+  __device__ __forceinline__ void run_tile(int tile) {
+    const int turn = 2 * tile;
+    const int refill = turn - 1 + kStages + lane / 2;
+    const bool refills = !kLast && warp == kLoadingWarp && lane < 4 && refill >= kStages;
+    const int page = refills ? page_for(refill) : -1;
+    const int tokens = position % kTileKeys + 1;
+    Tile& keys = await(turn);
+    if constexpr (kLast) {
+      Tile& last_values = await(turn + 1);
+      if (role() == 0 || role() == 1) {
+        fresh.store((role() == 0 ? keys : last_values).pages[(tokens - 1) / kPageTokens],
+                    position % kPageTokens);
+      }
+      __syncthreads();
+    }
+
+    float scores[8];
+    keys.score(scores, queries, warp);
+    float largest = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (kLast && 32 * warp + i / 2 * 8 + lane % 4 * 2 + i % 2 >= tokens) scores[i] = -INFINITY;
+      largest = fmaxf(largest, scores[i]);
+    }
+    largest = max_over_quad(largest);
+    if (lane % 4 == 0) reinterpret_cast<float*>(memory.largest + lane / 4)[warp] = largest;
+    __syncthreads();
+    if (refills) load(refill, page);
+
+    const float4 four = memory.largest[lane / 4];
+    const float fade = chunk.raise(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)));
+    float part = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      scores[i] = chunk.weight(scores[i]);
+      part = i == 0 ? scores[0] : part + scores[i];
+    }
+    const Tile& cached = await(turn + 1);
+    cached.apply_outer(scores, warp);
+    memory.weights[warp][lane] = pack_bf16(scores);
+    reinterpret_cast<float*>(memory.parts + lane)[warp] = part;
+    __syncthreads();
+
+    chunk.add(fade, memory.parts[lane]);
+    if (!has_values) return;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i / 2][i % 2] *= fade;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      if (kLast && 32 * quarter >= tokens) break;
+      cached.template accumulate<kLast>(values, memory.weights[quarter][lane], quarter, warp,
+                                        tokens - 32 * quarter);
+    }
+  }
+
+  __device__ __forceinline__ uint8_t* scratch() const {
+    return static_cast<uint8_t*>(args.scratch) + row * params.scratch.row_bytes;
+  }
+
+  __device__ __forceinline__ float2* saved_softmax(int index) const {
+    return reinterpret_cast<float2*>(scratch() + params.scratch.softmaxes) +
+           (first_head + lane / 4) * params.scratch.chunks + index;
+  }
+
+  __device__ __forceinline__ float4* saved_values(int index) const {
+    return reinterpret_cast<float4*>(scratch() + params.scratch.values) +
+           ((first_head + lane / 4) * params.scratch.chunks + index) * (kDim / 4) + 8 * warp +
+           2 * (lane % 4);
+  }
+
+  __device__ __forceinline__ void merge(float2 softmax, float4 low, float4 high) {
+    const Blend blend = merged.absorb(softmax);
+    const float eight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) totals[i] = blend(totals[i], eight[i]);
+  }
+
+  __device__ __forceinline__ bool alone() const { return end_chunk - first_chunk == all_chunks; }
+
+  __device__ __forceinline__ void close_chunk(int index) {
+    const float2 softmax = chunk.close();
+    const float4 low{values[0][0], values[0][1], values[1][0], values[1][1]};
+    const float4 high{values[2][0], values[2][1], values[3][0], values[3][1]};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i / 2][i % 2] = 0;
+    if (alone()) return merge(softmax, low, high);
+    if (!has_output) return;
+    saved_values(index)[0] = low;
+    saved_values(index)[1] = high;
+    if (warp == 0 && lane % 4 == 0) *saved_softmax(index) = softmax;
+  }
+
+  // Whether this block was the last of those that share the context. If so, it has merged them all.
+  __device__ __forceinline__ bool merge_saved() {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      int* counter = reinterpret_cast<int*>(scratch()) + blockIdx.y;
+      const int mine = end_chunk - first_chunk;
+      int before = 0;
+      asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
+                   : "=r"(before)
+                   : "l"(counter), "r"(mine)
+                   : "memory");
+      memory.finishes = before + mine == all_chunks;
+      if (before + mine == all_chunks) *counter = 0;
+    }
+    __syncthreads();
+    if (!memory.finishes) return false;
+    constexpr int kAhead = 5;  // chunks whose loads are in flight together
+    for (int first = 0; has_output && first < all_chunks; first += kAhead) {
+      float2 softmaxes[kAhead];
+      float4 halves[kAhead][2];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int index = min(first + i, all_chunks - 1);
+        softmaxes[i] = __ldcg(saved_softmax(index));
+        halves[i][0] = __ldcg(saved_values(index));
+        halves[i][1] = __ldcg(saved_values(index) + 1);
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (first + i < all_chunks) merge(softmaxes[i], halves[i][0], halves[i][1]);
+      }
+    }
+    return true;
+  }
+
+  __device__ __forceinline__ void store(uint4 eight) const {
+    if (!has_output) return;
+    Bf16* out = args.out + (row * args.input.shape.heads + first_head + lane / 4) * kDim;
+    reinterpret_cast<uint4*>(out)[4 * warp + lane % 4] = eight;
+  }
+
+  __device__ __forceinline__ void run() {
+    if (position < 0) {
+      if (blockIdx.x > 0) return;
+      wait_for_inputs();
+      return store({});
+    }
+    if (first_chunk == end_chunk) return;
+    if (warp == kLoadingWarp) {
+      if (lane < kStages) memory.full[lane].init(2);
+      publish_barriers();
+      __syncwarp();
+      if (lane < 2 * kStages) load(lane / 2, page_for(lane / 2));
+    }
+    rotate();
+    const int whole_tiles = tiles - (end_chunk == all_chunks ? 1 : 0);
+    int index = first_chunk;
+#pragma unroll 1
+    for (int tile = 0; tile < whole_tiles; ++tile) {
+      run_tile<false>(tile);
+      if (starts_chunk(first_tile + tile + 1)) close_chunk(index++);
+    }
+    if (whole_tiles < tiles) {
+      run_tile<true>(whole_tiles);
+      close_chunk(index);
+    }
+    if (alone() || merge_saved()) store(gather_output(merged, [&](int i) { return totals[i]; }));
+  }
+};
+
+template <typename Kernel>
+__global__ void __launch_bounds__(kThreads, 4)
+    decode_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(128) uint8_t decode_memory[];
+  release_dependents();
+  Kernel{params, *reinterpret_cast<typename Kernel::Memory*>(decode_memory)}.run();
+}
+
+}  // namespace
+
+int64_t decode_scratch_bytes(AttentionShape shape, int64_t rows, int64_t max_pages) {
+  return rows * ScratchLayout(shape, max_pages).row_bytes;
+}
+
+void decode(const DecodeArgs& args, Stream stream) {
+  if (args.input.rows == 0) return;
+  const AttentionShape shape = args.input.shape;
+  const int group = shape.heads / shape.kv_heads;
+  const Params params{args, ScratchLayout(shape, args.max_pages), group,
+                      ceil_div(group, kTeamHeads)};
+  const int teams = shape.kv_heads * params.teams;
+  const int64_t most = ceil_div(args.max_pages * kPageTokens, kShortChunkTiles * kTileKeys);
+  const int64_t splits =
+      std::clamp<int64_t>(TUNE("BLOCKS", 8) * multiprocessors() / (args.input.rows * teams), 1,
+                          std::min<int64_t>(most, 32));
+  with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
+    const auto go = [&]<int kStages>() {
+      using Kernel = Decode<kFormat, kDim, kStages>;
+      const LaunchShape grid{.grid = dim3(TUNE("SPLITS", splits), teams, args.input.rows),
+                             .block = kThreads,
+                             .shared_bytes = sizeof(typename Kernel::Memory),
+                             .overlap = true};
+      launch("decode", decode_kernel<Kernel>, grid, stream, params);
+    };
+    if constexpr (kDim == 128 && kFormat != KvFormat::kBf16) {
+      if (TUNE("STAGES", 3) == 4) return go.template operator()<4>();
+    }
+    go.template operator()<3>();
+  });
+}
+
+}  // namespace minite::cuda

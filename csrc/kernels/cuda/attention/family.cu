@@ -1,0 +1,40 @@
+#include "kernels/cuda/attention/entries.h"
+#include "kernels/cuda/attention/page.cuh"
+#include "kernels/cuda/families.h"
+
+namespace minite::cuda {
+namespace {
+
+class Attention final : public AttentionKernels {
+ public:
+  std::string refusal(AttentionShape shape) const override {
+    if (compute_major() != 9) return "attention needs a Hopper GPU (sm_90); use one, or device=cpu";
+    if (shape.head_dim == 64 || shape.head_dim == 128) return "";
+    return "attention on the GPU takes a head size of 64 or 128, got " +
+           std::to_string(shape.head_dim) + "; use device=cpu";
+  }
+
+  int64_t page_bytes(AttentionShape shape) const override {
+    return with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
+      return int64_t{sizeof(Piece<kFormat, kDim>)} * 2 * shape.kv_heads;
+    });
+  }
+
+  int64_t decode_scratch_bytes(AttentionShape shape, int64_t rows,
+                               int64_t max_pages) const override {
+    return cuda::decode_scratch_bytes(shape, rows, max_pages);
+  }
+
+  void rotate(const RotateArgs& args, Stream stream) const override { cuda::rotate(args, stream); }
+  void attend(const AttendArgs& args, Stream stream) const override { cuda::attend(args, stream); }
+  void decode(const DecodeArgs& args, Stream stream) const override { cuda::decode(args, stream); }
+};
+
+}  // namespace
+
+const AttentionKernels& attention_kernels() {
+  static const Attention kernels;
+  return kernels;
+}
+
+}  // namespace minite::cuda

@@ -1,0 +1,150 @@
+// The layout of the KV cache, made so that `ldmatrix` yields tensor-core operands.
+//
+// A page is one Piece of keys and one of values for each KV head. A token's head is cut into strips
+// of 16 bytes. Each of a strip's eight 16-bit units holds dimensions u, u + 8, ... of the strip.
+#pragma once
+
+#include "kernels/attention_kernels.h"
+#include "kernels/cuda/block16.cuh"
+
+namespace minite::cuda {
+
+template <KvFormat kFormat, int kDim>
+struct Piece;
+
+template <int kDim>
+struct Piece<KvFormat::kBf16, kDim> {
+  static constexpr int kPerUnit = 1;
+  uint4 strips[kDim / 8][kPageTokens];
+};
+
+template <int kDim>
+struct Piece<KvFormat::kFp8, kDim> {
+  static constexpr int kPerUnit = 2;
+  static constexpr float kOuterFactor = 1;
+  uint4 strips[kDim / 16][kPageTokens];
+  Bf16 outers[kPageTokens];
+};
+
+template <int kDim>
+struct Piece<KvFormat::kNvfp4, kDim> {
+  static constexpr int kPerUnit = 4;
+  static constexpr float kOuterFactor = 256;  // widen_nvfp4() comes out this much too small
+  uint4 strips[kDim / 32][kPageTokens];
+  uint8_t scales[kDim / 32][kPageTokens][2];
+  Bf16 outers[kPageTokens];
+};
+
+template <KvFormat kFormat, int kDim>
+__device__ __forceinline__ Piece<kFormat, kDim>* find_piece(void* cache, int kv_heads, int page,
+                                                            int kv_head, bool values) {
+  return static_cast<Piece<kFormat, kDim>*>(cache) + (int64_t{page} * kv_heads + kv_head) * 2 +
+         values;
+}
+
+// Value i of each of two FP8 units, as a BF16 pair. The E4M3 fields move into BF16's, and a product
+// corrects the exponent's bias.
+__device__ __forceinline__ uint32_t widen_fp8(uint32_t units, int i) {
+  uint32_t extended = 0;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(units), "r"(i == 0 ? 0xA280U : 0xB391U));
+  return multiply_bf16((extended << 4) & 0x87F087F0U, 0x7B807B80U);
+}
+
+// An NVFP4 unit scatters its four codes so that one shift moves most of them into BF16's fields.
+__device__ __forceinline__ uint32_t place_code(uint32_t code, int i) {
+  const uint32_t fields = (code & 8U) << 12 | (code & 7U) << 6;
+  if (i < 3) return fields >> (3 * i);
+  return (fields & 0x8000U) >> 1 | (fields & 0x0100U) << 5 | (fields & 0x00C0U) << 4;
+}
+
+// Two block scales, which are never subnormal, as BF16 times 2^118. They come in bytes 0 and 2.
+__device__ __forceinline__ uint32_t widen_scales(uint32_t bytes) {
+  return bytes * 16 + 0x77007700U;
+}
+
+// Value i of each of two NVFP4 units, as a BF16 pair.
+__device__ __forceinline__ uint32_t widen_nvfp4(uint32_t units, int i, uint32_t scales) {
+  const uint32_t fields = i < 3 ? (units << (3 * i)) & 0x81C081C0U
+                                : ((units << 1) & 0x80008000U) | ((units >> 5) & 0x01000100U) |
+                                      ((units >> 4) & 0x00C000C0U);
+  return multiply_bf16(fields, scales);
+}
+
+// One lane's block of a head on its way to the cache. The head's kDim / 16 lanes are neighbours.
+template <KvFormat kFormat, int kDim>
+struct CachedBlock {
+  static constexpr int kLanes = kDim / kBlockSize;
+
+  Block16 rounded;  // as the cache gives it back
+  uint4 strip;
+  uint8_t scale;
+  float outer;
+
+  // The whole warp must call it.
+  __device__ __forceinline__ void encode(const Block16& block) {
+    rounded = block;
+    if constexpr (kFormat != KvFormat::kBf16) {
+      uint32_t amax = block.magnitude_bits();
+#pragma unroll
+      for (int step = 1; step < kLanes; step *= 2)
+        amax = max(amax, __shfl_xor_sync(kAllLanes, amax, step));
+      outer = kv_outer_scale(kFormat, __uint_as_float(amax));
+      float values[kBlockSize];
+      block.widen(values);
+      uint32_t words[4] = {};
+      if constexpr (kFormat == KvFormat::kFp8) {
+#pragma unroll
+        for (int i = 0; i < kBlockSize; ++i) {
+          const uint8_t byte = encode_kv_fp8(values[i], outer);
+          words[i % 8 / 2] |= uint32_t{byte} << (i % 2 * 16 + i / 8 * 8);
+          values[i] = decode_e4m3(byte);
+        }
+      } else {
+        const KvBlock encoded = encode_kv_nvfp4(values, outer);
+        scale = encoded.scale;
+#pragma unroll
+        for (int i = 0; i < kBlockSize; ++i) {
+          const uint8_t code = (encoded.codes >> (4 * i)) & 0xFU;
+          const uint32_t placed =
+              threadIdx.x % 2 == 0 ? place_code(code, i / 8) : place_code(code, 2 + i / 8);
+          words[i % 8 / 2] |= placed << (i % 2 * 16);
+          values[i] = decode_e2m1(code) * decode_e4m3(scale);
+        }
+#pragma unroll
+        for (uint32_t& word : words) word |= __shfl_xor_sync(kAllLanes, word, 1);
+      }
+      strip = {words[0], words[1], words[2], words[3]};
+      rounded = Block16::round([&](int i) { return values[i] * outer; });
+    }
+  }
+
+  __device__ __forceinline__ void store(Piece<kFormat, kDim>& piece, int slot) const {
+    const int lane = threadIdx.x % kLanes;
+    if constexpr (kFormat == KvFormat::kBf16) {
+      piece.strips[2 * lane][slot] = rounded.half(0);
+      piece.strips[2 * lane + 1][slot] = rounded.half(1);
+    } else {
+      if constexpr (kFormat == KvFormat::kFp8) {
+        piece.strips[lane][slot] = strip;
+      } else {
+        if (lane % 2 == 0) piece.strips[lane / 2][slot] = strip;
+        piece.scales[lane / 2][slot][lane % 2] = scale;
+      }
+      if (lane == 0) piece.outers[slot] = to_bf16(outer * Piece<kFormat, kDim>::kOuterFactor);
+    }
+  }
+};
+
+// Calls `run.operator()<format, head size>()` for a shape that the kernels take.
+template <typename Run>
+auto with_layout(AttentionShape shape, Run run) {
+  const auto sized = [&]<KvFormat kFormat>() {
+    return shape.head_dim == 64 ? run.template operator()<kFormat, 64>()
+                                : run.template operator()<kFormat, 128>();
+  };
+  if (shape.kv_format == KvFormat::kFp8) return sized.template operator()<KvFormat::kFp8>();
+  if (shape.kv_format == KvFormat::kNvfp4) return sized.template operator()<KvFormat::kNvfp4>();
+  return sized.template operator()<KvFormat::kBf16>();
+}
+
+}  // namespace minite::cuda

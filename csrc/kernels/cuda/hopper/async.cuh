@@ -1,0 +1,180 @@
+// Hopper's asynchronous copies, barriers and clusters.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/launch.cuh"
+
+namespace minite::cuda {
+
+inline constexpr int kWarpgroupThreads = 128;
+// Tiles in shared memory have rows of this many bytes, the width of the hardware's swizzle.
+inline constexpr int kTileRowBytes = 128;
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same shared-memory location in another block of the cluster.
+__device__ __forceinline__ uint32_t peer_address(const void* pointer, int block) {
+  uint32_t address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(block));
+  return address;
+}
+
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Keeps a block alive until its peers have read its shared memory. It orders nothing, so it does
+// not wait for this block's own stores.
+__device__ __forceinline__ void cluster_leave() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Orders this thread's shared-memory writes before later reads or writes by the copy engine.
+__device__ __forceinline__ void fence_async_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+struct Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals));
+  }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ __forceinline__ void arrive_in(int block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, block))
+                 : "memory");
+  }
+  __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+  __device__ __forceinline__ void wait(uint32_t phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(shared_address(this)),
+        "r"(phase)
+        : "memory");
+  }
+};
+
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// A place in a ring of stages, with the parity that its barriers are waited on.
+struct RingPosition {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  __device__ __forceinline__ void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+__device__ __forceinline__ void load_bytes(void* shared, const void* global, uint32_t bytes,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_bytes(const void* global, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// `column` counts the map's elements. What lies outside the matrix arrives as zeros.
+__device__ __forceinline__ void load_tile(void* shared, const CUtensorMap& map, int row, int column,
+                                          Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// As load_tile(), into both blocks of a cluster of two.
+__device__ __forceinline__ void load_tile_for_pair(void* shared, const CUtensorMap& map, int row,
+                                                   int column, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(uint16_t{3})
+      : "memory");
+}
+
+// What lies outside the matrix is dropped.
+__device__ __forceinline__ void store_tile(const void* shared, const CUtensorMap& map, int row,
+                                           int column) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(shared_address(shared))
+      : "memory");
+}
+
+// Returns once all but the last kPending of this thread's store_tile() calls have read their
+// source.
+template <int kPending>
+__device__ __forceinline__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// A row-major matrix of one- or two-byte elements, copied in swizzled tiles of `tile_rows` rows.
+inline CUtensorMap tile_map(const void* matrix, int element_bytes, int64_t rows, int64_t columns,
+                            int tile_rows) {
+  static const auto encode = [] {
+    void* entry = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000,
+                                           cudaEnableDefault),
+          "cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
+  }();
+  const cuuint64_t sizes[2] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t stride = sizes[0] * element_bytes;
+  const cuuint32_t tile[2] = {static_cast<cuuint32_t>(kTileRowBytes / element_bytes),
+                              static_cast<cuuint32_t>(tile_rows)};
+  const cuuint32_t steps[2] = {1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(
+      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+      const_cast<void*>(matrix), sizes, &stride, tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled refused a " + std::to_string(rows) + " x " +
+                             std::to_string(columns) + " matrix with error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace minite::cuda

@@ -1,0 +1,91 @@
+// Register-level helpers: BF16 pairs and exchanges within a warp.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include "kernels/cuda/launch.cuh"
+
+namespace minite::cuda {
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// For values that BF16 holds exactly.
+__device__ __forceinline__ uint32_t pack_exact(float low, float high) {
+  return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  uint32_t product = 0;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  return product;
+}
+
+__device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ __forceinline__ float high_bf16(uint32_t pair) {
+  return __uint_as_float(pair & 0xFFFF0000U);
+}
+
+__device__ __forceinline__ void unpack_bf16(uint4 vector, float* values) {
+  const uint32_t pairs[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[2 * i] = low_bf16(pairs[i]);
+    values[2 * i + 1] = high_bf16(pairs[i]);
+  }
+}
+
+__device__ __forceinline__ uint4 pack_bf16(const float* values) {
+  return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]),
+          pack_bf16(values[4], values[5]), pack_bf16(values[6], values[7])};
+}
+
+// The FP32 bits of the largest magnitude among eight BF16 values. NaN counts as the largest.
+__device__ __forceinline__ uint32_t magnitude_bits(uint4 vector) {
+  constexpr uint32_t kNoSigns = 0x7FFF7FFFU;
+  const uint32_t pair = __vmaxu2(__vmaxu2(vector.x & kNoSigns, vector.y & kNoSigns),
+                                 __vmaxu2(vector.z & kNoSigns, vector.w & kNoSigns));
+  return max(pair << 16, pair & 0xFFFF0000U);
+}
+
+inline constexpr float kLog2E = 1.44269504F;
+
+__device__ __forceinline__ float reciprocal_approx(float value) {
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+__device__ __forceinline__ float exp2_approx(float value) {
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// Sums over each run of kLanes lanes. Every lane gets the same bits.
+template <int kLanes>
+__device__ __forceinline__ float sum_lanes(float value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+// Among four neighbouring lanes, word j of lane t becomes word t of lane j.
+__device__ __forceinline__ uint4 transpose_quad(uint4 words) {
+  const auto swap = [](uint32_t& first, uint32_t& second, int step) {
+    const bool upper = (threadIdx.x & step) != 0;
+    const uint32_t taken = __shfl_xor_sync(kAllLanes, upper ? first : second, step);
+    first = upper ? taken : first;
+    second = upper ? second : taken;
+  };
+  swap(words.x, words.y, 1);
+  swap(words.z, words.w, 1);
+  swap(words.x, words.z, 2);
+  swap(words.y, words.w, 2);
+  return words;
+}
+
+}  // namespace minite::cuda
