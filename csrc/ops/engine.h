@@ -26,6 +26,9 @@ struct Engine {
 void register_cuda_backends(std::vector<const Backend*> backends,
                             Stream (*current_stream)(c10::DeviceIndex));
 
+// In the order that "auto" tries them.
+std::vector<const Backend*> backends_for(c10::Device device);
+
 // The named back end; for "auto", the device's first that runs `format`. A refusal is a ValueError.
 Engine select_engine(std::string_view backend, c10::Device device, LinearFormat format = {});
 

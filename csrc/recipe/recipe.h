@@ -12,7 +12,7 @@ namespace minite {
 
 enum class NumberType : uint8_t { kBf16, kFp8, kNvfp4 };
 enum class Outer : uint8_t { kRow, kTensor, kStatic };
-enum class BackwardMode : uint8_t { kBf16, kDequantized, kFp8 };
+enum class BackwardMode : uint8_t { kBf16, kDequantized, kFp8, kNvfp4 };
 
 // How one linear layer computes.
 struct LinearPolicy {
@@ -66,6 +66,7 @@ Outer parse_weight_outer(std::string_view field, std::string_view text);
 bool parse_tiles(std::string_view field, std::string_view text);
 KvFormat parse_kv_format(std::string_view field, std::string_view text);
 
-std::string_view name_of(NumberType type);
+// Every field of a policy, as users write it.
+Fields fields_of(const LinearPolicy& policy);
 
 }  // namespace minite

@@ -1,0 +1,87 @@
+// Recipes, back ends and the NVFP4 format as torch operators.
+#include <torch/library.h>
+#include <torch/version.h>
+
+#include "ops/binding.h"
+#include "ops/gradient_rounding.h"
+#include "ops/linear.h"
+
+namespace minite {
+namespace {
+
+at::Tensor float_matrix(const Checker& check, const at::Tensor& x) {
+  const at::ScalarType type = x.scalar_type() == at::kBFloat16 ? at::kBFloat16 : at::kFloat;
+  at::Tensor matrix = check.input("x", x, type, {kAnySize, kAnySize});
+  check.whole_blocks("the last dimension of x", x.size(1));
+  return matrix;
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> quantize_op(
+    const at::Tensor& x, std::string_view outer, std::string_view block, std::string_view rule,
+    const OptionalTensor& given_amax, std::string_view backend) {
+  const Engine engine = select_engine(backend, x.device());
+  const OpScope scope(x.device());
+  const Checker check("quantize", x.device());
+  const at::Tensor matrix = float_matrix(check, x);
+  const bool per_row = parse_weight_outer("outer", outer) == Outer::kRow;
+  const bool tiles = parse_tiles("block", block);
+  TORCH_CHECK_VALUE(!(tiles && per_row), "quantize: block='2d' needs outer='tensor', got 'row'");
+  if (tiles && x.size(0) > 0) check.whole_blocks("with block='2d', the number of rows", x.size(0));
+  const at::Tensor amax =
+      given_amax ? check.input("amax", *given_amax, at::kFloat, {per_row ? x.size(0) : 1}).clone()
+                 : amax_of(engine, matrix, per_row);
+  const Codes codes = quantize(engine, matrix, amax, parse_rule("rule", rule), tiles);
+  return {codes.codes, codes.block_scales, amax};
+}
+
+at::Tensor dequantize_op(const at::Tensor& codes, const at::Tensor& block_scales,
+                         const at::Tensor& amax, std::string_view rule) {
+  const OpScope scope(codes.device());
+  const Checker check("dequantize", codes.device());
+  const at::Tensor scales =
+      check.input("block_scales", block_scales, at::kByte, {kAnySize, kAnySize});
+  const int64_t rows = scales.size(0);
+  return dequantize(
+      {check.input("codes", codes, at::kByte, {rows, scales.size(1) * kBlockSize / 2}), scales},
+      check.input("amax", amax, at::kFloat, {amax.numel() == 1 ? 1 : rows}),
+      parse_rule("rule", rule));
+}
+
+at::Tensor round_stochastically_op(const at::Tensor& x) {
+  const Engine engine = select_engine("auto", x.device());
+  const OpScope scope(x.device());
+  return round_stochastically(engine, float_matrix({"round_stochastically", x.device()}, x));
+}
+
+std::vector<std::string> backends_op(c10::Device device) {
+  std::vector<std::string> names;
+  for (const Backend* backend : backends_for(device)) names.emplace_back(backend->name);
+  return names;
+}
+
+std::string gap_reason_op(const std::vector<TextFields>& recipe) {
+  return read_recipe(recipe).gap_reason();
+}
+
+TextFields policy_op(const std::vector<TextFields>& recipe, const std::string& layer_name) {
+  return to_text_fields(fields_of(read_recipe(recipe).policy_for(layer_name)));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(minite, library) {
+  library.def(
+      "quantize(Tensor x, str outer='row', str block='1d', str rule='max', Tensor? amax=None, "
+      "str backend='auto') -> (Tensor codes, Tensor block_scales, Tensor amax)",
+      &quantize_op);
+  library.def("dequantize(Tensor codes, Tensor block_scales, Tensor amax, str rule) -> Tensor",
+              &dequantize_op);
+  library.def("round_stochastically(Tensor x) -> Tensor", &round_stochastically_op);
+  library.def("backends(Device device) -> str[]", &backends_op);
+  library.def("gap_reason(Dict(str, str)[] recipe) -> str", &gap_reason_op);
+  library.def("policy(Dict(str, str)[] recipe, str layer_name) -> Dict(str, str)", &policy_op);
+  library.def("name_matches(str pattern, str name) -> bool", &name_matches);
+  library.def("built_for_torch() -> str", [] { return std::string(TORCH_VERSION); });
+}
+
+}  // namespace minite

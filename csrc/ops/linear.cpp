@@ -1,0 +1,198 @@
+#include "ops/linear.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/mul.h>
+
+#include "ops/linear_backward.h"
+#include "ops/profile.h"
+
+namespace minite {
+namespace {
+
+NumberFormat format_of(NumberType type) {
+  if (type == NumberType::kBf16) return NumberFormat::kBf16;
+  return type == NumberType::kFp8 ? NumberFormat::kFp8 : NumberFormat::kNvfp4;
+}
+
+PackArgs pack_args(const Linear& linear, const Codes& codes) {
+  return {.format = linear.format(),
+          .n = linear.n,
+          .k = linear.k,
+          .codes = pointer<uint8_t>(codes.codes),
+          .block_scales = pointer<uint8_t>(codes.block_scales),
+          .packed = linear.weight.data_ptr()};
+}
+
+Engine engine_for(const std::string& name, const LinearPolicy& policy, c10::Device device) {
+  try {
+    return select_engine(policy.backend, device, format_of(policy));
+  } catch (const c10::ValueError& error) {
+    TORCH_CHECK_VALUE(false, name, ": ", error.what_without_backtrace());
+  }
+}
+
+}  // namespace
+
+LinearFormat format_of(const LinearPolicy& policy) {
+  return {format_of(policy.weights), format_of(policy.activations), policy.rule};
+}
+
+int64_t Linear::learner_bytes() const {
+  return backward_weight.defined() ? static_cast<int64_t>(backward_weight.nbytes()) : 0;
+}
+
+std::string describe_units(const Linear& linear) {
+  if (linear.engine.vendor) return linear.engine.device.is_cuda() ? "cuBLAS BF16" : "torch BF16";
+  return linear.engine.kernels->gemm.describe(linear.format());
+}
+
+Linear make_linear(const std::string& name, const LinearPolicy& policy, int64_t n, int64_t k,
+                   bool has_bias, Copies copies, c10::Device device) {
+  const Checker check(name, device);
+  check.whole_blocks("the number of input features", k);
+  const bool quantised = policy.weights == NumberType::kNvfp4;
+  const bool narrow_backward =
+      policy.backward == BackwardMode::kFp8 || policy.backward == BackwardMode::kNvfp4;
+  if (quantised && policy.weight_tiles) {
+    check.whole_blocks("with weight_block=2d, the number of output features", n);
+  }
+  if (narrow_backward) check.whole_blocks("with this backward, the number of output features", n);
+
+  Linear linear{.policy = policy, .engine = engine_for(name, policy, device), .n = n, .k = k};
+  if (quantised) {
+    // Zeros, so that the padding of a back end's layout is finite.
+    linear.weight = allocate_zeros(
+        {linear.engine.kernels->gemm.weight_bytes(linear.format(), n, k)}, at::kByte, device);
+    linear.multipliers = allocate({n}, at::kFloat, device);
+  } else {
+    linear.weight = allocate({n, k}, at::kBFloat16, device);
+  }
+  if (has_bias) linear.bias = allocate({n}, at::kBFloat16, device);
+  if (policy.activations != NumberType::kBf16 && policy.activation_outer == Outer::kStatic) {
+    linear.input_amax = allocate_zeros({1}, at::kFloat, device);
+  }
+  allocate_backward_weight(linear, copies);
+  return linear;
+}
+
+void stack_rows(const at::Tensor& out, std::span<const at::Tensor> parts) {
+  int64_t row = 0;
+  for (const at::Tensor& part : parts) {
+    out.narrow(0, row, part.size(0)).copy_(part);
+    row += part.size(0);
+  }
+}
+
+void pack_codes(const Linear& linear, const Codes& codes) {
+  linear.engine.kernels->gemm.pack_weight(pack_args(linear, codes), linear.engine.stream());
+}
+
+Codes unpack_codes(const Linear& linear) {
+  Codes codes = allocate_codes(linear.n, linear.k, linear.engine.device);
+  linear.engine.kernels->gemm.unpack_weight(pack_args(linear, codes), linear.engine.stream());
+  return codes;
+}
+
+void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax) {
+  const LinearPolicy& policy = linear.policy;
+  if (policy.weights == NumberType::kBf16) {
+    stack_rows(linear.weight, parts);
+    fill_backward_weight(linear, linear.weight, {}, {});
+    return;
+  }
+  const at::Tensor rounded =
+      policy.backward == BackwardMode::kBf16 && linear.backward_weight.defined()
+          ? linear.backward_weight
+          : allocate({linear.n, linear.k}, at::kBFloat16, linear.engine.device);
+  stack_rows(rounded, parts);
+  const at::Tensor outer =
+      amax.defined() ? amax : amax_of(linear.engine, rounded, policy.weight_outer == Outer::kRow);
+  const Codes codes = quantize(linear.engine, rounded, outer, policy.rule, policy.weight_tiles);
+  pack_codes(linear, codes);
+  at::Tensor multipliers = linear.multipliers;
+  at::mul_out(multipliers, outer.expand({linear.n}),
+              at::scalar_to_tensor(outer_multiplier(policy.rule, 1.0F)));
+  fill_backward_weight(linear, rounded, codes, outer);
+}
+
+Prepared prepare_rows(const Engine& engine, LinearFormat format, const RowInput& input,
+                      const at::Tensor& amax, bool keep_values) {
+  const int64_t rows = input.x.size(0);
+  const int64_t k = input.x.size(1) / (input.op == RowOp::kSwiGlu ? 2 : 1);
+  const bool quantised = format.activations != NumberFormat::kBf16;
+  const bool copy = input.op == RowOp::kCopy;
+  Prepared result{.rows = rows};
+  if (copy) result.values = input.x;
+  if (!copy && (keep_values || !quantised)) {
+    result.values = allocate({rows, k}, at::kBFloat16, engine.device);
+  }
+  if (input.op == RowOp::kNorm) {
+    result.sum =
+        input.addend.defined() ? allocate({rows, k}, at::kBFloat16, engine.device) : input.x;
+  }
+  const GemmBackend& gemm = engine.kernels->gemm;
+  result.data = quantised
+                    ? allocate({gemm.operand_bytes(format, rows, k)}, at::kByte, engine.device)
+                    : result.values;
+  if (quantised) result.multipliers = allocate({rows}, at::kFloat, engine.device);
+  if (rows == 0 || (copy && !quantised)) return result;
+
+  const ProfileRange range("minite::quantize");
+  gemm.prepare({.op = input.op,
+                .rows = rows,
+                .k = k,
+                .x = pointer<Bf16>(input.x),
+                .addend = pointer<Bf16>(input.addend),
+                .sum = input.addend.defined() ? pointer<Bf16>(result.sum) : nullptr,
+                .gain = pointer<Bf16>(input.gain),
+                .epsilon = input.epsilon,
+                .values = copy ? nullptr : pointer<Bf16>(result.values),
+                .format = format,
+                .amax = pointer<float>(amax),
+                .operand = {quantised ? result.data.data_ptr() : nullptr,
+                            pointer<float>(result.multipliers)}},
+               engine.stream());
+  return result;
+}
+
+Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_values) {
+  const Engine& engine = linear.engine;
+  const bool by_batch = linear.policy.activations != NumberType::kBf16 &&
+                        linear.policy.activation_outer == Outer::kTensor;
+  if (!by_batch && !linear.calibrating) {
+    return prepare_rows(engine, linear.format(), input, linear.input_amax, keep_values);
+  }
+  // The scale needs every row's values first, so quantising takes a pass of its own.
+  const Prepared plain = prepare_rows(engine, {}, input, {}, true);
+  const at::Tensor amax = amax_of(engine, plain.values, /*per_row=*/false);
+  if (linear.calibrating) linear.input_amax.copy_(at::maximum(linear.input_amax, amax));
+  Prepared result = prepare_rows(engine, linear.format(), {.x = plain.values},
+                                 by_batch ? amax : at::Tensor(), true);
+  result.sum = plain.sum;
+  return result;
+}
+
+at::Tensor multiply(const Linear& linear, const Prepared& input) {
+  const ProfileRange range("minite::gemm");
+  if (linear.engine.vendor) {
+    return linear.bias.defined() ? at::addmm(linear.bias, input.data, linear.weight.t())
+                                 : input.data.mm(linear.weight.t());
+  }
+  at::Tensor out = allocate({input.rows, linear.n}, at::kBFloat16, linear.engine.device);
+  if (out.numel() == 0) return out;
+  linear.engine.kernels->gemm.gemm({.format = linear.format(),
+                                    .rows = input.rows,
+                                    .n = linear.n,
+                                    .k = linear.k,
+                                    .x = {input.data.data_ptr(), pointer<float>(input.multipliers)},
+                                    .weight = linear.weight.data_ptr(),
+                                    .weight_multipliers = pointer<float>(linear.multipliers),
+                                    .bias = pointer<Bf16>(linear.bias),
+                                    .out = pointer<Bf16>(out)},
+                                   linear.engine.stream());
+  return out;
+}
+
+}  // namespace minite

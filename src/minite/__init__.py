@@ -1,0 +1,45 @@
+"""GRPO for language models in NVFP4, with a sampler-learner gap of exactly zero."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from minite.errors import InputError as InputError
+    from minite.objective import LossOptions as LossOptions
+    from minite.objective import gap_statistics as gap_statistics
+    from minite.objective import group_advantages as group_advantages
+    from minite.objective import loss_normalizers as loss_normalizers
+    from minite.objective import policy_loss as policy_loss
+    from minite.quantization import Quantized as Quantized
+    from minite.quantization import quantize as quantize
+    from minite.recipe import Recipe as Recipe
+
+# Public names load on first use, so that `minite --help` does not wait for torch.
+_NAMES = {
+    "errors": ["InputError"],
+    "objective": [
+        "LossOptions",
+        "gap_statistics",
+        "group_advantages",
+        "loss_normalizers",
+        "policy_loss",
+    ],
+    "quantization": ["Quantized", "quantize"],
+    "recipe": ["Recipe"],
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+__version__ = "0.1.0"
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minite' has no attribute '{name}'")
+    value = getattr(import_module(f"minite.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

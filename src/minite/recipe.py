@@ -1,0 +1,194 @@
+"""The precision policy, as plain data. docs/recipes.md explains each field."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import yaml
+
+from minite._native import ops
+from minite.errors import InputError, suggest
+
+RecipeLike: TypeAlias = "Recipe | str | os.PathLike[str] | Mapping[str, Any]"
+
+_NAMED: dict[str, dict[str, str]] = {
+    "bf16": {"weights": "bf16", "activations": "bf16"},
+    "nvfp4": {},
+    "w4a8": {"activations": "fp8"},
+    "w4a16": {"activations": "bf16"},
+    "nvfp4-tensor": {"rule": "max", "activation_outer": "tensor"},
+}
+LAYER_FIELDS = (
+    "weights",
+    "activations",
+    "rule",
+    "weight_block",
+    "weight_outer",
+    "activation_outer",
+    "backward",
+    "backend",
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is quantised, and how. The defaults are the recipe `nvfp4`."""
+
+    weights: str = "nvfp4"
+    activations: str = "nvfp4"
+    rule: str = "fp8_exact"
+    weight_block: str = "1d"
+    weight_outer: str = "tensor"
+    activation_outer: str = "row"
+    kv_cache: str = "bf16"
+    backward: str = "bf16"
+    backend: str = "auto"
+    keep_bf16: tuple[str, ...] = ()
+    """Patterns of the layers that stay in BF16, whatever `overrides` says."""
+    overrides: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict, hash=False)
+    """For each pattern, the fields that change in the layers it matches. Later ones win."""
+
+    def __post_init__(self) -> None:
+        for name in (*LAYER_FIELDS, "kv_cache"):
+            _need(isinstance(getattr(self, name), str), name, "text", getattr(self, name))
+        patterns: Any = [self.keep_bf16] if isinstance(self.keep_bf16, str) else self.keep_bf16
+        listed = isinstance(patterns, list | tuple) and all(isinstance(p, str) for p in patterns)
+        _need(listed, "keep_bf16", "a list of name patterns", patterns)
+        object.__setattr__(self, "keep_bf16", tuple(patterns))
+        object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
+        try:
+            ops.gap_reason(self.entries())
+        except ValueError as error:
+            raise InputError(f"recipe: {error}") from None
+
+    @staticmethod
+    def names() -> list[str]:
+        return list(_NAMED)
+
+    @classmethod
+    def named(cls, name: str) -> Recipe:
+        if not isinstance(name, str) or name not in _NAMED:
+            raise InputError(f"unknown recipe '{name}'. {suggest(str(name), _NAMED)}")
+        return cls().replace(**_NAMED[name])
+
+    @classmethod
+    def resolve(cls, recipe: RecipeLike) -> Recipe:
+        """Takes a recipe in any form that `recipe=` accepts.
+
+        That is a `Recipe`; a name or a YAML path, with optional changes after commas, as in
+        "nvfp4,kv_cache=fp8,down_proj:activations=fp8"; or a mapping of fields, whose optional
+        `base` names the recipe to start from.
+        """
+        if isinstance(recipe, Recipe):
+            return recipe
+        if isinstance(recipe, os.PathLike):
+            return cls._read(Path(recipe))
+        if isinstance(recipe, Mapping):
+            changes = {str(field): value for field, value in recipe.items()}
+            return cls.named(changes.pop("base", "nvfp4")).replace(**changes)
+        if not isinstance(recipe, str):
+            raise InputError(f"recipe must be a name, a YAML path or a mapping, got {recipe!r}")
+        first, *edits = (part.strip() for part in recipe.split(","))
+        is_path = first.lower().endswith((".yaml", ".yml", ".json")) or os.sep in first
+        return (cls._read(Path(first)) if is_path else cls.named(first))._edited(edits)
+
+    def replace(self, /, **changes: Any) -> Recipe:
+        """A copy with some fields changed."""
+        fields = [field.name for field in dataclasses.fields(self)]
+        for name in changes:
+            if name not in fields:
+                raise InputError(f"unknown recipe field '{name}'. {suggest(name, fields)}")
+        if changes.get("weights") == "bf16":
+            changes.setdefault("activations", "bf16")
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as plain data that `resolve` reads back."""
+        return dataclasses.asdict(self) | {"keep_bf16": list(self.keep_bf16)}
+
+    @property
+    def gap_reason(self) -> str:
+        """Why sampler and learner may disagree. Empty if the recipe guarantees zero gap."""
+        return ops.gap_reason(self.entries())
+
+    @property
+    def zero_gap(self) -> bool:
+        return not self.gap_reason
+
+    def policy_for(self, layer_name: str) -> dict[str, str]:
+        """The fields in force in one linear layer, such as "model.layers.0.mlp.up_proj"."""
+        return ops.policy(self.entries(), layer_name)
+
+    def entries(self) -> list[dict[str, str]]:
+        """The form that the C++ core reads: the fields, then each override with its pattern."""
+        plain = {"weights": "bf16", "backward": "bf16"}
+        changes = [*self.overrides.items(), *((pattern, plain) for pattern in self.keep_bf16)]
+        own = {name: getattr(self, name) for name in (*LAYER_FIELDS, "kv_cache")}
+        return [own, *({"pattern": pattern, **fields} for pattern, fields in changes)]
+
+    def __str__(self) -> str:
+        """The shortest text that `resolve` turns into this recipe."""
+        own = self.entries()[0].items()
+        spellings = [
+            [name, *(f"{k}={v}" for k, v in own if v != getattr(Recipe.named(name), k))]
+            for name in _NAMED
+            if (name == "bf16") == (self.weights == "bf16")
+        ]
+        parts = min(spellings, key=len)
+        parts += [f"{p}:{k}={v}" for p, fields in self.overrides.items() for k, v in fields.items()]
+        return ",".join(parts + [f"keep_bf16={pattern}" for pattern in self.keep_bf16])
+
+    @classmethod
+    def _read(cls, path: Path) -> Recipe:
+        try:
+            fields = yaml.safe_load(path.expanduser().read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read the recipe {path}: {error.strerror}") from None
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(fields, dict):
+            raise InputError(f"{path} must hold recipe fields, such as `kv_cache: fp8`")
+        try:
+            return cls.resolve(fields)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def _edited(self, edits: list[str]) -> Recipe:
+        overrides = {pattern: dict(fields) for pattern, fields in self.overrides.items()}
+        changes: dict[str, Any] = {"keep_bf16": self.keep_bf16, "overrides": overrides}
+        for edit in edits:
+            key, equals, value = (part.strip() for part in edit.partition("="))
+            pattern, _, field = key.rpartition(":")
+            if not equals or key == "overrides":
+                raise InputError(f"recipe: write field=value or pattern:field=value, got '{edit}'")
+            if pattern:
+                overrides.setdefault(pattern, {})[field] = value
+            elif field == "keep_bf16":
+                changes[field] += (value,)
+            else:
+                changes[field] = value
+        return self.replace(**changes)
+
+
+def _need(holds: bool, name: str, kind: str, value: object) -> None:
+    if not holds:
+        raise InputError(f"recipe: {name} must be {kind}, got {value!r}")
+
+
+def _checked_overrides(overrides: Any) -> dict[str, dict[str, str]]:
+    _need(isinstance(overrides, Mapping), "overrides", "a mapping of patterns to fields", overrides)
+    for pattern, fields in overrides.items():
+        _need(isinstance(fields, Mapping), f"overrides.{pattern}", "a mapping of fields", fields)
+        for name, value in fields.items():
+            if name not in LAYER_FIELDS:
+                raise InputError(
+                    f"recipe: the override '{pattern}' cannot set '{name}'. "
+                    f"{suggest(str(name), LAYER_FIELDS)}"
+                )
+            _need(isinstance(value, str), f"overrides.{pattern}.{name}", "text", value)
+    return {str(pattern): dict(fields) for pattern, fields in overrides.items()}
