@@ -1,8 +1,5 @@
 # The core library: everything that needs no nvcc.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS
-  csrc/kernels/reference/*.cpp csrc/kernels/cpu/*.cpp)
-add_library(minite_kernels OBJECT ${kernel_sources})
-target_link_libraries(minite_kernels PUBLIC minite_options OpenMP::OpenMP_CXX)
+include(cmake/Kernels.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/recipe/*.cpp csrc/ops/*.cpp csrc/model/*.cpp csrc/sampler/*.cpp csrc/objective/*.cpp)

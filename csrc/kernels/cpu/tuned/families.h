@@ -1,0 +1,25 @@
+// The tuned kernels. Each file here is compiled once for each instruction set.
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/cpu/scratch.h"
+#include "kernels/cpu/simd/vector.h"
+#include "kernels/cpu/threads.h"
+
+MINITE_SIMD_BEGIN
+
+const GemmBackend& gemm_backend();
+const FormatKernels& format_kernels();
+const AttentionKernels& attention_kernels();
+const TokenKernels& token_kernels();
+const BackwardKernels& backward_kernels();
+
+// `count` is a multiple of 16.
+MINITE_SIMD float inverse_rms(const Bf16* x, int64_t count, float epsilon) {
+  const float squares = sum_over(count, [&](int64_t i) { return load(x + i) * load(x + i); });
+  return 1.0F / std::sqrt(squares / static_cast<float>(count) + epsilon);
+}
+
+MINITE_SIMD Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+
+MINITE_SIMD_END
