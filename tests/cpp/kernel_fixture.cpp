@@ -54,6 +54,17 @@ Values awkward(int64_t rows, int64_t k, int seed) {
   return values;
 }
 
+std::vector<float> rope_table(int positions, int dim) {
+  std::vector<float> table;
+  for (int position = 0; position < positions; ++position) {
+    for (int i = 0; i < dim; ++i) {
+      const double angle = position * std::pow(1e4, -2.0 * (i % (dim / 2)) / dim);
+      table.push_back(static_cast<float>(i < dim / 2 ? std::cos(angle) : std::sin(angle)));
+    }
+  }
+  return table;
+}
+
 ::testing::AssertionResult same_bits(const Values& actual, const Values& expected) {
   return compare(actual, expected, identical);
 }

@@ -32,6 +32,9 @@ std::vector<T> slice(const std::vector<T>& values, int64_t first, int64_t count)
   return {values.begin() + first, values.begin() + first + count};
 }
 
+// [positions, dim]: cosines, then sines.
+std::vector<float> rope_table(int positions, int dim);
+
 // Memory as a kernel may find it: aligned, and full of NaN.
 class Workspace {
  public:

@@ -26,6 +26,12 @@ MINITE_SIMD Words every_second(Words a, Words b, uint32_t first) {
 MINITE_SIMD Words even(Words a, Words b) { return every_second(a, b, 0); }
 MINITE_SIMD Words odd(Words a, Words b) { return every_second(a, b, 1); }
 
+// Half a vector from each address. Only a vector wider than a block of BF16 values needs this.
+MINITE_SIMD Words join(const void* low, const void* high) {
+  const __m512i first = _mm512_castsi256_si512(_mm256_loadu_epi32(low));
+  return Words(_mm512_inserti64x4(first, _mm256_loadu_epi32(high), 1));
+}
+
 MINITE_SIMD Words widen_u8(const void* source) {
   return Words(_mm512_cvtepu8_epi32(_mm_loadu_epi8(source)));
 }

@@ -1,15 +1,11 @@
 #include "kernels/cpu/tuned/families.h"
-#include "kernels/reference/families.h"
 
 MINITE_SIMD_BEGIN
 
 const Backend& backend() {
-  static const Backend kernels{"cpu",
-                               gemm_backend(),
-                               format_kernels(),
-                               reference::attention_kernels(),
-                               reference::token_kernels(),
-                               reference::backward_kernels()};
+  static const Backend kernels{
+      "cpu",           gemm_backend(),    format_kernels(), attention_kernels(),
+      token_kernels(), backward_kernels()};
   return kernels;
 }
 

@@ -18,7 +18,7 @@ constexpr int64_t kPanelBytes = 192 << 10;  // activations that stay in L2 while
 MINITE_SIMD Words load_pairs(const Bf16* source, int64_t count) {
   if (count >= int64_t{2} * kWidth) return read<Words>(source);
   Words pairs{};
-  if (count > 0) std::memcpy(&pairs, source, kBlockSize * sizeof(Bf16));
+  if (kWidth > kBlockSize / 2 && count > 0) std::memcpy(&pairs, source, sizeof pairs / 2);
   return pairs;
 }
 
