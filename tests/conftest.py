@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import conformance
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -30,11 +31,27 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="run device tests on this one only")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: a kernel test sized for a GPU")
+
+
 def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("device")
+    devices = [chosen] if chosen else ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     if "device" in metafunc.fixturenames:
-        chosen = metafunc.config.getoption("device")
-        present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-        metafunc.parametrize("device", [chosen] if chosen else present, scope="session")
+        metafunc.parametrize("device", devices, scope="session")
+    if "target" in metafunc.fixturenames:
+        found = conformance.backends(devices)
+        metafunc.parametrize("target", found, ids=[name for name, _ in found], indirect=True)
+
+
+@pytest.fixture
+def target(request):
+    """Each back end in turn, for the kernel conformance tests."""
+    name, device = request.param
+    if device == "cpu" and request.node.get_closest_marker("large"):
+        pytest.skip("sized for a GPU")
+    return conformance.find_target(name, device)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,90 @@
+"""Every back end's row-wise backward kernels, against autograd in float64."""
+
+import pytest
+import torch
+from conformance import (
+    assert_close,
+    assert_same,
+    rms_norm,
+    rope_table,
+    split_and_rotate,
+    swiglu,
+)
+
+FP32_SUM = {"rms": 1e-4, "each": 1e-3}
+
+
+def sizes(names, small, large):
+    return pytest.mark.parametrize(names, [*small, pytest.param(*large, marks=pytest.mark.large)])
+
+
+def leaf(tensor):
+    return None if tensor is None else tensor.double().requires_grad_()
+
+
+@sizes(("rows", "k"), [(1, 16), (37, 576), (9, 5136)], (3000, 2560))
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_norm(target, rows, k, with_residual):
+    x, gain = target.normal(rows, k, scale=0.1), target.normal(k, scale=0.3, mean=1)
+    # Mostly along x, so that the term that removes that direction matters.
+    grad = target.normal(rows, k) + 20 * x
+    residual = target.normal(rows, k, scale=5) if with_residual else None
+    grad_x, grad_gain = target.norm_backward(x, gain, 1e-3, grad, residual)
+    x, gain = leaf(x), leaf(gain)
+    rms_norm(x, gain, 1e-3).backward(grad.double())
+    assert_close("grad x", grad_x, x.grad + residual if with_residual else x.grad)
+    assert_close("grad gain", grad_gain, gain.grad, **FP32_SUM)
+
+
+@sizes(("rows", "k"), [(1, 16), (37, 2064)], (3000, 9728))
+def test_swiglu(target, rows, k):
+    gate_up, grad = target.normal(rows, 2 * k, scale=3), target.normal(rows, k)
+    gate_up[0, 0], gate_up[0, 1] = -200, 200
+    result, amax = target.swiglu_backward(gate_up, grad)
+    gate_up = leaf(gate_up)
+    swiglu(gate_up).backward(grad.double())
+    assert_close("grad gate and up", result, gate_up.grad)
+    assert_same("amax", amax, result.float().abs().max().view(1))
+
+
+@sizes(("rows", "heads", "kv_heads", "dim"), [(37, 9, 3, 64), (70, 4, 1, 128)], (3000, 32, 8, 128))
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_rotate(target, rows, heads, kv_heads, dim, with_norm):
+    qkv = target.normal(rows, (heads + 2 * kv_heads) * dim)
+    positions, rope = target.below(500, rows), rope_table(500, dim, target.device)
+    grads = [target.normal(rows, count, dim) for count in (heads, kv_heads, kv_heads)]
+    gains = [target.normal(dim, scale=0.3, mean=1) if with_norm else None for _ in "qk"]
+    grad_qkv, *grad_gains = target.rotate_backward(
+        qkv, positions, rope, heads, kv_heads, *grads, *gains, 0.1
+    )
+    qkv, gains = leaf(qkv), [leaf(gain) for gain in gains]
+    outputs = split_and_rotate(qkv, rope[positions].double(), heads, kv_heads, gains, 0.1)
+    torch.autograd.backward(outputs, [grad.double() for grad in grads])
+    assert_close("[row, head, dim]", grad_qkv.view(rows, -1, dim), qkv.grad.view(rows, -1, dim))
+    if with_norm:
+        for name, actual, gain in zip("qk", grad_gains, gains, strict=True):
+            assert_close(f"grad {name} gain", actual, gain.grad, **FP32_SUM)
+
+
+@sizes(("rows", "vocab"), [(5, 1003), (3, 8200)], (64, 151_936))
+def test_score(target, rows, vocab):
+    logits, tokens = target.normal(rows, vocab, scale=2), target.below(vocab, rows)
+    grad = target.normal(rows, dtype=torch.float32)
+    log_sum_exp = target.score(logits, tokens, 0.7)[2]
+    result = target.score_backward(logits, tokens, log_sum_exp, grad, 0.7)
+    logits = leaf(logits)
+    (logits / 0.7).log_softmax(1)[range(rows), tokens].backward(grad.double())
+    # Each on its own, or the chosen token's gradient would hide all the others.
+    assert_close("grad logits", result[..., None], logits.grad[..., None])
+
+
+@sizes(("rows", "k"), [(1, 16), (150, 208)], (3001, 2560))
+def test_cast_fp8(target, rows, k):
+    x = target.awkward(rows, k) + target.normal(rows, k, scale=0.01)
+    amax = x.float().abs().max().view(1)
+    plain, transposed, multiplier = target.cast_fp8(x, amax)
+    scale = torch.full_like(amax, 448) / amax
+    expected = (x.float() * scale).to(torch.float8_e4m3fn).view(torch.uint8)
+    assert_same("plain", plain, expected)
+    assert_same("transposed", transposed, torch.nn.functional.pad(expected.T, (0, -rows % 16)))
+    assert_close("multiplier", multiplier, 1 / scale, rms=1e-6)

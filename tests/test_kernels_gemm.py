@@ -1,0 +1,194 @@
+"""Every back end's linear layer: right against float64, with the same bits at any row count."""
+
+import pytest
+import torch
+from conformance import assert_close, assert_same, rms_norm, swiglu
+
+from minite._native import ops
+
+FORMATS = {
+    "bf16": ("bf16", "bf16", "fp8_exact"),
+    "w4a16": ("nvfp4", "bf16", "max"),
+    "w4a8": ("nvfp4", "fp8", "fp8_exact"),
+    "w4a4": ("nvfp4", "nvfp4", "fp8_exact"),
+    "w4a4_max": ("nvfp4", "nvfp4", "max"),
+    "w4a4_four_over_six": ("nvfp4", "nvfp4", "four_over_six"),
+}
+RULE_RANGES = {"max": 2688, "four_over_six": 1536, "fp8_exact": 192}
+QWEN3_4B = [(6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728)]
+TILE_BORDERS = [1, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257]
+LAYER_TOLERANCE = 0.004  # rounding the output to BF16 alone gives about 0.0017
+
+each_format = pytest.mark.parametrize("kind", FORMATS)
+main_formats = pytest.mark.parametrize("kind", ["bf16", "w4a16", "w4a8", "w4a4"])
+
+
+class Layer:
+    """A weight on one back end, beside its float64 value."""
+
+    def __init__(self, target, kind, weight, bias=None):
+        weights, self.activations, self.rule = FORMATS[kind]
+        self.format = {
+            "weights": weights,
+            "activations": self.activations,
+            "rule": self.rule,
+            "backend": target.name,
+        }
+        try:
+            ops.describe(self.format, weight.device)
+        except ValueError as refusal:
+            if "FP8" not in str(refusal):  # other units must run every format
+                raise
+            pytest.skip(str(refusal))
+        self.target, self.k, self.bias = target, weight.shape[1], bias
+        self.weight, self.multipliers, self.exact = weight, None, weight.double()
+        if weights == "nvfp4":
+            self.codes, self.scales, amax = target.quantize(weight, "row", "1d", self.rule)
+            self.weight = ops.pack_weight(self.codes, self.scales, self.format)
+            self.multipliers = amax / RULE_RANGES[self.rule]
+            self.exact = ops.dequantize(self.codes, self.scales, amax, self.rule).double()
+
+    def multiply(self, data, multipliers):
+        return ops.gemm(
+            data, multipliers, self.weight, self.multipliers, self.k, self.format, self.bias
+        )
+
+    def __call__(self, x, amax=None):
+        return self.multiply(*ops.prepare(x, self.format, amax=amax)[:2])
+
+    def rounded(self, x, amax=None):
+        if self.activations == "nvfp4":
+            outer = "row" if amax is None else "tensor"
+            return ops.dequantize(*self.target.quantize(x, outer, "1d", self.rule, amax), self.rule)
+        if self.activations == "bf16":
+            return x
+        amax = x.float().abs().amax(1, keepdim=True) if amax is None else amax
+        scale = torch.full_like(amax, 448) / amax.where(amax > 0, 448)
+        return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() / scale
+
+    def expected(self, x, amax=None):
+        product = self.rounded(x, amax).double() @ self.exact.T
+        return product if self.bias is None else product + self.bias.double()
+
+
+def random_layer(target, kind, n, k, bias=True):
+    weight = target.normal(n, k).float() * target.normal(n, 1, scale=0.2, mean=1).float()
+    return Layer(target, kind, (weight * k**-0.5).bfloat16(), target.normal(n) if bias else None)
+
+
+def check_layer(layer, x, counts):
+    whole = layer(x)
+    assert_close(f"{len(x)} rows", whole, layer.expected(x), rms=LAYER_TOLERANCE)
+    for count in counts:
+        first = 37 * count % (len(x) - count + 1)
+        rows = slice(first, first + count)
+        assert_same(f"{count} rows from {first}, against {len(x)}", layer(x[rows]), whole[rows])
+
+
+@each_format
+@pytest.mark.parametrize(("n", "k"), [(17, 16), (130, 48), (77, 1168)])
+def test_shapes_that_do_not_fill_a_tile(target, kind, n, k):
+    check_layer(random_layer(target, kind, n, k), target.awkward(131, k), [1, 9, 33])
+
+
+@main_formats
+@pytest.mark.parametrize(("n", "k"), [(136, 144), (72, 1040)])
+def test_bits_do_not_follow_the_row_count(target, kind, n, k):
+    layer = random_layer(target, kind, n, k, bias=False)
+    check_layer(layer, target.awkward(300, k), TILE_BORDERS)
+
+
+@pytest.mark.large
+@main_formats
+@pytest.mark.parametrize(("n", "k"), [(4104, 2064), (2051, 1168)])
+def test_every_row_count_to_700(target, kind, n, k):
+    check_layer(random_layer(target, kind, n, k), target.awkward(8192, k), range(1, 701))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("kind", ["bf16", "w4a16", "w4a4"])
+@pytest.mark.parametrize(("n", "k"), QWEN3_4B)
+def test_qwen3_4b_layers(target, kind, n, k):
+    layer = random_layer(target, kind, n, k, bias=False)
+    check_layer(layer, target.awkward(8192, k), [*TILE_BORDERS, 384, 512, 700, 1024, 2048, 3000])
+
+
+@pytest.mark.large
+def test_qwen3_4b_head(target):
+    layer = random_layer(target, "bf16", 151_936, 2560, bias=False)
+    check_layer(layer, target.awkward(600, 2560), TILE_BORDERS)
+
+
+@pytest.mark.parametrize("kind", ["w4a16", "w4a4", "w4a4_max"])
+@pytest.mark.parametrize(("n", "k"), [(1, 16), (130, 48), (200, 400)])
+def test_unpack_gives_back_the_packed_codes(target, kind, n, k):
+    layer = Layer(target, kind, target.awkward(n, k))
+    codes, scales = ops.unpack_weight(layer.weight, n, k, layer.format)
+    assert_same("codes", codes, layer.codes)
+    assert_same("block scales", scales, layer.scales)
+
+
+@each_format
+def test_one_hot_rows_read_out_each_weight(target, kind):
+    """No sum hides a fault here, so a failure's pattern is that of the wrong layout."""
+    weight = target.normal(72, 144)
+    weight[:, 16:32] *= 2**-10
+    weight[:, 48:64] *= 2**-17  # subnormal block scales
+    layer = Layer(target, kind, weight)
+    x = torch.eye(144, dtype=torch.bfloat16, device=target.device)
+    assert_close("[k, n]", layer(x), layer.expected(x))
+
+
+@pytest.mark.parametrize("kind", list(FORMATS)[2:])
+def test_activations_are_rounded_as_the_format_says(target, kind):
+    layer = Layer(target, kind, torch.eye(208, dtype=torch.bfloat16, device=target.device))
+    x = target.awkward(24, 208)
+    x[3] = 0
+    assert_close("a scale for each row", layer(x), layer.expected(x))
+    amax = torch.tensor([4.0], device=target.device)
+    assert_close("one scale, saturating", layer(x, amax), layer.expected(x, amax))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "w4a8", "w4a4", "w4a4_max"])
+@pytest.mark.parametrize("k", [48, 2560, 9728])
+@pytest.mark.parametrize("op", ["norm", "add_norm", "swiglu"])
+def test_fused_row_steps(target, kind, k, op):
+    rows = 5 if target.device == "cpu" else 130
+    layer = random_layer(target, kind, 16, k)
+    x = target.normal(rows, 2 * k, scale=3) if op == "swiglu" else target.awkward(rows, k)
+    addend = target.normal(rows, k) if op == "add_norm" else None
+    gain = None if op == "swiglu" else target.normal(k, scale=0.3, mean=1)
+
+    def prepare(rows, keep_values):
+        return ops.prepare(
+            x[rows],
+            layer.format,
+            op.removeprefix("add_"),
+            None if addend is None else addend[rows],
+            gain,
+            epsilon=1e-3,
+            keep_values=keep_values,
+        )
+
+    data, multipliers, values, total = prepare(slice(None), keep_values=True)
+    if op == "swiglu":
+        assert_close("values", values, swiglu(x.double()))
+    else:
+        assert_same("sum", total, x if addend is None else x + addend)
+        assert_close("values", values, rms_norm(total.double(), gain.double(), 1e-3))
+    out = layer.multiply(data, multipliers)
+    assert_same("fused against two steps", out, layer(values))
+    assert_same("two rows alone", layer.multiply(*prepare(slice(3, 5), False)[:2]), out[3:5])
+
+
+@main_formats
+@pytest.mark.parametrize("given_amax", [False, True])
+def test_a_value_that_is_not_finite_shows_in_its_row_alone(target, kind, given_amax):
+    layer = random_layer(target, kind, 24, 80)
+    x = target.normal(6, 80)
+    amax = torch.tensor([4.0], device=target.device) if given_amax else None
+    clean = layer(x, amax)
+    x[1, 70], x[4, 0] = float("nan"), float("inf")
+    out = layer(x, amax)
+    assert not out[[1, 4]].isfinite().any(), out
+    assert_same("other rows", out[[0, 2, 3, 5]], clean[[0, 2, 3, 5]])
