@@ -38,9 +38,13 @@ struct MlpBlock {
 };
 
 struct Layer {
+  std::string name;
   AttentionBlock attention;
   MlpBlock mlp;
 };
+
+// Each step's output by name, in the order that the steps ran.
+using Trace = std::vector<std::pair<std::string, at::Tensor>>;
 
 struct Decoder {
   DecoderConfig config;
@@ -50,6 +54,11 @@ struct Decoder {
   std::vector<Layer> layers;
   at::Tensor final_gain;
   Linear head;  // BF16; when tied, its weight is `embeddings`
+  Trace* trace = nullptr;
+
+  void record(std::string_view prefix, std::string_view step, const at::Tensor& output) const {
+    if (trace != nullptr) trace->emplace_back(std::string(prefix).append(step), output.clone());
+  }
 };
 
 }  // namespace minite

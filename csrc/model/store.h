@@ -3,6 +3,8 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <set>
+
 #include "model/parameters.h"
 
 namespace minite {
@@ -16,6 +18,7 @@ class PackedStore : public torch::CustomClassHolder {
   // Its tensors keep their addresses for the store's lifetime, so captured graphs stay valid.
   // Raises if a block was never packed, or static activation scales were never calibrated.
   [[nodiscard]] const Decoder& decoder() const;
+  [[nodiscard]] const Decoder& unchecked_decoder() const { return decoder_; }
   // Rises whenever the forward pass's results may have changed: cached keys and values are stale.
   [[nodiscard]] int64_t version() const { return version_; }
 
@@ -28,14 +31,29 @@ class PackedStore : public torch::CustomClassHolder {
 
   // While on, forward passes raise the static activation scales, which start again from zero.
   void set_calibrating(bool calibrating);
+  // Sets the static activation scale of the fused layer that holds `layer_name`.
+  void set_input_amax(const std::string& layer_name, double amax);
+
+  // While on, forward passes record their steps; captured graphs do not. It returns and drops what
+  // was recorded so far.
+  Trace set_tracing(bool tracing);
+
+  // A linear layer by its checkpoint name, as rows of the fused layer that holds it.
+  struct LinearRows {
+    const Linear& linear;
+    int64_t first;
+    int64_t count;
+  };
+  [[nodiscard]] LinearRows find_linear(const std::string& layer_name) const;
 
  private:
   Decoder decoder_;
   std::vector<Block> blocks_;
   std::vector<bool> packed_;
   Copies copies_;
-  bool needs_calibration_ = false;
+  std::set<const Linear*> uncalibrated_;
   int64_t version_ = 0;
+  Trace trace_;
 };
 
 // Registers torch.classes.minite.PackedStore, once. Call it before binding anything that takes a

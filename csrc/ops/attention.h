@@ -7,7 +7,7 @@
 namespace minite {
 
 struct QkvInput {
-  AttentionShape shape;
+  AttentionShape shape{};
   at::Tensor qkv{};
   at::Tensor positions{};
   at::Tensor rope{};

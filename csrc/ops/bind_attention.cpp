@@ -53,7 +53,7 @@ struct QkvCall {
   Engine engine;
   OpScope scope;
   Checker check;
-  QkvInput input{.shape = {}};
+  QkvInput input;
 };
 
 QkvInput unchecked(const at::Tensor& qkv, const at::Tensor& positions, const at::Tensor& rope,

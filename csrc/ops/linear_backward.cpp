@@ -97,7 +97,8 @@ at::Tensor fp8_product(const at::Tensor& a, const at::Tensor& a_multiplier, cons
 
 // Row multipliers are a fixed share of each row's amax, which saves a pass over the values.
 at::Tensor values_amax(const Linear& linear, const LinearBackwardInput& input) {
-  if (linear.policy.activations != NumberType::kNvfp4 || linear.input_amax.defined()) {
+  if (linear.policy.activations != NumberType::kNvfp4 || linear.input_amax.defined() ||
+      !input.multipliers.defined()) {
     return amax_of(linear.engine, input.values, /*per_row=*/false);
   }
   return input.multipliers.amax(0, /*keepdim=*/true).mul_(rule_range(linear.policy.rule));

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minite.errors import InputError as InputError
+    from minite.model import Model as Model
+    from minite.model import ModelConfig as ModelConfig
     from minite.objective import LossOptions as LossOptions
     from minite.objective import gap_statistics as gap_statistics
     from minite.objective import group_advantages as group_advantages
     from minite.objective import loss_normalizers as loss_normalizers
     from minite.objective import policy_loss as policy_loss
+    from minite.packing import sync as sync
     from minite.quantization import Quantized as Quantized
     from minite.quantization import quantize as quantize
     from minite.recipe import Recipe as Recipe
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 # Public names load on first use, so that `minite --help` does not wait for torch.
 _NAMES = {
     "errors": ["InputError"],
+    "model": ["Model", "ModelConfig"],
     "objective": [
         "LossOptions",
         "gap_statistics",
@@ -24,6 +28,7 @@ _NAMES = {
         "loss_normalizers",
         "policy_loss",
     ],
+    "packing": ["sync"],
     "quantization": ["Quantized", "quantize"],
     "recipe": ["Recipe"],
 }

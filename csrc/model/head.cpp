@@ -1,0 +1,81 @@
+#include "model/head.h"
+
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+
+#include "ops/profile.h"
+#include "ops/row_backward.h"
+#include "ops/tokens.h"
+
+namespace minite {
+namespace {
+
+// Chunks are about equal, so that none is too small for an efficient GEMM. On a GPU they are large,
+// because each one reads and writes the head's whole FP32 gradient.
+int64_t chunk_rows(const Decoder& decoder, int64_t rows) {
+  constexpr int64_t kGranule = 128;
+  const int64_t max_logits = decoder.engine.device.is_cuda() ? 640'000'000 : 64'000'000;
+  const int64_t most = std::max<int64_t>(max_logits / decoder.config.vocab / kGranule, 1);
+  const int64_t granules = (rows + kGranule - 1) / kGranule;
+  const int64_t chunks = (granules + most - 1) / most;
+  return (granules + chunks - 1) / chunks * kGranule;
+}
+
+Prepared chunk_of(const Prepared& input, int64_t first, int64_t count) {
+  const at::Tensor values = input.values.slice(0, first, first + count);
+  return {.rows = values.size(0), .values = values, .data = values};
+}
+
+}  // namespace
+
+HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets) {
+  const ProfileRange range("minite::head");
+  HeadResult result{.input = final_norm(decoder, input)};
+  const int64_t rows = result.input.rows;
+  const int64_t step = chunk_rows(decoder, rows);
+  std::vector<at::Tensor> log_probs;
+  std::vector<at::Tensor> entropy;
+  std::vector<at::Tensor> log_sum_exp;
+  for (int64_t first = 0; first < rows; first += step) {
+    const at::Tensor logits = multiply(decoder.head, chunk_of(result.input, first, step));
+    const Scores scores = score(decoder.engine, logits,
+                                targets.tokens.slice(0, first, first + step), targets.temperature);
+    log_probs.push_back(scores.log_probs);
+    entropy.push_back(scores.entropy);
+    log_sum_exp.push_back(scores.log_sum_exp);
+    if (step >= rows) result.logits = logits;
+  }
+  result.log_probs = at::cat(log_probs);
+  result.entropy = at::cat(entropy);
+  result.log_sum_exp = at::cat(log_sum_exp);
+  return result;
+}
+
+at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const Targets& targets,
+                         const at::Tensor& grad_log_probs, BlockGradients& gradients) {
+  const ProfileRange range("minite::head");
+  const int64_t step = chunk_rows(decoder, saved.input.rows);
+  std::vector<at::Tensor> grad_values;
+  for (int64_t first = 0; first < saved.input.rows; first += step) {
+    const Prepared chunk = chunk_of(saved.input, first, step);
+    const auto part = [&](const at::Tensor& all) { return all.narrow(0, first, chunk.rows); };
+    // The forward kernel runs again, since `log_sum_exp` fits only its bits.
+    const bool kept = saved.logits.defined();
+    const at::Tensor logits = kept ? saved.logits : multiply(decoder.head, chunk);
+    const at::Tensor grad =
+        kept ? allocate(logits.sizes(), at::kBFloat16, logits.device()) : logits;
+    score_backward(decoder.engine,
+                   {logits, part(targets.tokens), targets.temperature, part(saved.log_sum_exp),
+                    part(grad_log_probs)},
+                   grad);
+    grad_values.push_back(gradients.through(decoder.head, chunk, grad));
+  }
+  return norm_backward(decoder.engine, {.x = saved.input.sum,
+                                        .gain = decoder.final_gain,
+                                        .epsilon = decoder.config.epsilon,
+                                        .grad_values = at::cat(grad_values),
+                                        .grad_gain = gradients.buffer_for(decoder.final_gain)});
+}
+
+}  // namespace minite

@@ -1,0 +1,29 @@
+// Log-probs from the residual stream, a chunk of rows at a time: the full logits never exist.
+#pragma once
+
+#include "model/gradients.h"
+#include "model/layer.h"
+
+namespace minite {
+
+struct HeadResult {
+  at::Tensor log_probs{};  // FP32 [rows]
+  at::Tensor entropy{};
+  // The rest is for the backward pass.
+  at::Tensor log_sum_exp{};
+  Prepared input{};
+  at::Tensor logits{};  // only if one chunk covers all rows
+};
+
+struct Targets {
+  at::Tensor tokens;  // int32 [rows]
+  float temperature;
+};
+
+HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets);
+
+// The gradient of the residual stream.
+at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const Targets& targets,
+                         const at::Tensor& grad_log_probs, BlockGradients& gradients);
+
+}  // namespace minite

@@ -1,0 +1,170 @@
+#include "model/packing.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <limits>
+#include <map>
+
+namespace minite {
+namespace {
+
+enum class Layout : uint8_t { kAuto, kRagged, kDense };
+
+Layout requested_layout() {
+  const char* text = std::getenv("MINITE_ATTENTION");
+  const std::string_view name = text != nullptr && *text != '\0' ? text : "auto";
+  if (name == "flash") return Layout::kRagged;
+  if (name == "cudnn") return Layout::kDense;
+  TORCH_CHECK_VALUE(name == "auto", "MINITE_ATTENTION must be one of auto, flash, cudnn, got '",
+                    name, "'");
+  return Layout::kAuto;
+}
+
+// cuDNN compiles a plan for each length, so there are at most 16 lengths to a doubling.
+int64_t padded_length(int64_t length) {
+  const auto binade = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(length)));
+  const int64_t granule = std::max<int64_t>(binade / 16, 128);
+  return (length + granule - 1) / granule * granule;
+}
+
+// On Hopper, cuDNN's dense backward is much faster than flash attention's ragged one. But it needs
+// padding, and its own copy of a shared prompt. Its gain grows with the square of the length, and
+// at the Qwen3-4B shape is worth about length^2 / 40,000 rows.
+bool goes_dense(Layout layout, int64_t length, int64_t shared_rows) {
+  if (layout != Layout::kAuto) return layout == Layout::kDense;
+  constexpr int64_t kLeastLength = 1000;
+  constexpr int64_t kSquaresPerRow = 40'000;
+  const int64_t extra_rows = padded_length(length) - length + shared_rows;
+  return length >= kLeastLength && extra_rows * kSquaresPerRow <= length * length;
+}
+
+void check_input(const DecoderConfig& config, const TokenLists& prompts,
+                 const TokenLists& responses) {
+  TORCH_CHECK_VALUE(prompts.size() == responses.size(), "each response needs its prompt, got ",
+                    prompts.size(), " prompts and ", responses.size(), " responses");
+  int64_t total = 0;
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    TORCH_CHECK_VALUE(!prompts[i].empty(), "prompt ", i, " is empty: it needs at least one token");
+    const int64_t length = std::ssize(prompts[i]) + std::ssize(responses[i]);
+    TORCH_CHECK_VALUE(length - 1 <= config.max_positions, "prompt ", i, " and its response have ",
+                      length, " tokens, but the model has ", config.max_positions, " positions");
+    total += padded_length(length);
+    for (const auto* tokens : {&prompts[i], &responses[i]}) {
+      for (const int64_t token : *tokens) {
+        TORCH_CHECK_VALUE(token >= 0 && token < config.vocab,
+                          tokens == &prompts[i] ? "prompt " : "response ", i, " has the token ",
+                          token, ", but the model's ids are 0 to ", config.vocab - 1);
+      }
+    }
+  }
+  TORCH_CHECK_VALUE(total < std::numeric_limits<int32_t>::max(), "one pass cannot take ", total,
+                    " tokens: split them into micro-batches");
+}
+
+class Packer {
+ public:
+  Packer(const TokenLists& prompts, const TokenLists& responses)
+      : prompts_(prompts), responses_(responses), first_scored_(prompts.size()) {}
+
+  [[nodiscard]] int32_t prefix_length(size_t i) const {
+    return static_cast<int32_t>(prompts_[i].size()) - 1;
+  }
+  [[nodiscard]] int64_t length(size_t i) const {
+    return prefix_length(i) + std::ssize(responses_[i]);
+  }
+
+  // Padding comes last and is never scored, so it reaches no log-prob and no gradient.
+  void add_whole(size_t i, int64_t rows) {
+    const int32_t first = next_row();
+    add_prefix(i);
+    add_response(i);
+    packing_.tokens.resize(first + rows);
+    packing_.positions.resize(first + rows);
+    packing_.sequences.push_back({.rows = static_cast<int32_t>(rows)});
+  }
+
+  void add_group(const std::vector<size_t>& members) {
+    const int32_t prefix = prefix_length(members.front());
+    if (members.size() == 1 || prefix == 0) {
+      for (const size_t i : members) add_whole(i, length(i));
+      return;
+    }
+    const int32_t first = next_row();
+    add_prefix(members.front());
+    packing_.sequences.push_back({.rows = prefix});
+    for (const size_t i : members) {
+      add_response(i);
+      packing_.sequences.push_back({static_cast<int32_t>(responses_[i].size()), first, prefix});
+    }
+  }
+
+  Packing finish(size_t num_dense) {
+    packing_.num_dense = num_dense;
+    for (size_t i = 0; i < responses_.size(); ++i) {
+      int32_t row = first_scored_[i];
+      for (const int64_t token : responses_[i]) {
+        packing_.scored_rows.push_back(row++);
+        packing_.targets.push_back(static_cast<int32_t>(token));
+      }
+    }
+    return std::move(packing_);
+  }
+
+ private:
+  [[nodiscard]] int32_t next_row() const { return static_cast<int32_t>(packing_.tokens.size()); }
+
+  void add_row(int64_t token, int32_t position) {
+    packing_.tokens.push_back(static_cast<int32_t>(token));
+    packing_.positions.push_back(position);
+  }
+
+  void add_prefix(size_t i) {
+    for (int32_t at = 0; at < prefix_length(i); ++at) add_row(prompts_[i][at], at);
+  }
+
+  void add_response(size_t i) {
+    first_scored_[i] = next_row();
+    int32_t position = prefix_length(i);
+    add_row(prompts_[i].back(), position);
+    for (size_t at = 0; at + 1 < responses_[i].size(); ++at) add_row(responses_[i][at], ++position);
+  }
+
+  const TokenLists& prompts_;
+  const TokenLists& responses_;
+  std::vector<int32_t> first_scored_;
+  Packing packing_;
+};
+
+}  // namespace
+
+Packing pack_sequences(const DecoderConfig& config, const TokenLists& prompts,
+                       const TokenLists& responses) {
+  check_input(config, prompts, responses);
+  std::map<std::vector<int64_t>, std::vector<size_t>> groups;
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    if (!responses[i].empty()) groups[prompts[i]].push_back(i);
+  }
+
+  constexpr int kCudnnMaxHeadDim = 128;
+  const Layout layout =
+      config.attention.head_dim <= kCudnnMaxHeadDim ? requested_layout() : Layout::kRagged;
+  Packer packer(prompts, responses);
+  std::vector<size_t> dense;
+  for (auto& [prompt, members] : groups) {
+    const int64_t shared_rows = members.size() > 1 ? std::ssize(prompt) - 1 : 0;
+    const auto moved = std::stable_partition(members.begin(), members.end(), [&](size_t i) {
+      return !goes_dense(layout, packer.length(i), shared_rows);
+    });
+    dense.insert(dense.end(), moved, members.end());
+    members.erase(moved, members.end());
+  }
+  std::ranges::stable_sort(dense, {}, [&](size_t i) { return packer.length(i); });
+  for (const size_t i : dense) packer.add_whole(i, padded_length(packer.length(i)));
+  for (const auto& [prompt, members] : groups) {
+    if (!members.empty()) packer.add_group(members);
+  }
+  return packer.finish(dense.size());
+}
+
+}  // namespace minite

@@ -1,0 +1,28 @@
+// How prompts and responses become the rows of one forward pass.
+#pragma once
+
+#include <vector>
+
+#include "model/decoder.h"
+#include "ops/packed_sequences.h"
+
+namespace minite {
+
+using TokenLists = std::vector<std::vector<int64_t>>;
+
+// A response's rows are its prompt's last token and then all its own but the last, so that each
+// row scores one token. The rest of a prompt is computed once for all responses that share it.
+struct Packing {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
+  std::vector<Sequence> sequences;
+  size_t num_dense = 0;
+  std::vector<int32_t> scored_rows;  // for each response token, in the order given
+  std::vector<int32_t> targets;
+};
+
+// Bad tokens and lengths are a ValueError. The layout changes no log-prob under a zero-gap recipe.
+Packing pack_sequences(const DecoderConfig& config, const TokenLists& prompts,
+                       const TokenLists& responses);
+
+}  // namespace minite

@@ -1,0 +1,128 @@
+#include "model/scoring.h"
+
+#include <cmath>
+
+#include "model/block_node.h"
+#include "model/head.h"
+#include "model/layer_backward.h"
+
+namespace minite {
+
+struct ScoringPass::Batch {
+  Batch(const Decoder& model, const Packing& packing, float temperature, bool gradients)
+      : decoder(model),
+        sequences(packing.sequences, packing.num_dense, model.engine.device, gradients),
+        tokens(upload(packing.tokens, model.engine.device)),
+        positions(upload(packing.positions, model.engine.device)),
+        scored_rows(upload(packing.scored_rows, model.engine.device)),
+        targets{upload(packing.targets, model.engine.device), temperature},
+        for_backward(gradients) {}
+
+  // Fills `saved`, unless `keep` is kInput.
+  LayerResult run(const Layer& layer, const Hidden& input, Keep keep, SavedLayer& saved) const {
+    const Attend attend = [&](const QkvInput& qkv) {
+      const Heads heads = rotate(decoder.engine, qkv);
+      const Attended attended = sequences.attend(decoder.engine, qkv.shape, heads);
+      if (keep != Keep::kInput) saved = {.heads = heads, .attended = attended};
+      return attended.out;
+    };
+    LayerResult result = run_layer(decoder, layer, input, positions, attend, keep);
+    saved.steps = std::exchange(result.steps, {});
+    return result;
+  }
+
+  const Decoder& decoder;  // Whoever holds a Batch also holds the store.
+  PackedSequences sequences;
+  at::Tensor tokens;
+  at::Tensor positions;
+  at::Tensor scored_rows;
+  Targets targets;
+  bool for_backward;
+};
+
+ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists& prompts,
+                         const TokenLists& responses, double temperature, bool recompute)
+    : store_(std::move(store)), recompute_(recompute) {
+  TORCH_CHECK_VALUE(temperature >= 0 && std::isfinite(temperature),
+                    "temperature must be finite and not negative, got ", temperature);
+  const Decoder& decoder = store_->decoder();
+  const bool gradients = at::GradMode::is_enabled() && store_->trainable();
+  const OpScope scope(decoder.engine.device);
+  const auto narrowed = static_cast<float>(temperature);
+  batch_ = std::make_shared<Batch>(decoder, pack_sequences(decoder.config, prompts, responses),
+                                   narrowed == 0 ? 1.0F : narrowed, gradients);
+}
+
+int64_t ScoringPass::num_scored() const { return batch_->scored_rows.size(0); }
+
+bool ScoringPass::enter(int64_t block, const Hidden& input, const Masters& masters) const {
+  TORCH_CHECK_VALUE(num_scored() > 0, "a pass without response tokens has nothing to run");
+  if (store_->trainable()) store_->check(block, masters);
+  const Checker check("the residual stream", batch_->decoder.engine.device);
+  for (const at::Tensor& part : {input.x, input.addend}) {
+    if (!part.defined()) continue;
+    check.output("each part", part, at::kBFloat16,
+                 {batch_->tokens.size(0), batch_->decoder.config.hidden});
+  }
+  return batch_->for_backward && needs_gradient(input.x, masters);
+}
+
+at::Tensor ScoringPass::embed(const Masters& masters) const {
+  const bool tracked = enter(0, {}, masters);
+  const OpScope scope(batch_->decoder.engine.device);
+  at::Tensor x = embed_tokens(batch_->decoder, batch_->tokens, batch_->positions).x;
+  if (!tracked) return x;
+  const auto backward = [batch = batch_](const at::Tensor& grad, BlockGradients& gradients) {
+    gradients.buffer_for(batch->decoder.embeddings)
+        .index_add_(0, batch->tokens, grad.to(at::kFloat));
+    return at::Tensor();
+  };
+  return attach_backward(store_, 0, {}, masters, x, backward);
+}
+
+Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& masters) const {
+  const Decoder& decoder = batch_->decoder;
+  TORCH_CHECK_VALUE(index >= 0 && index < decoder.config.layers, "the model has no layer ", index);
+  const bool tracked = enter(index + 1, input, masters);
+  const OpScope scope(decoder.engine.device);
+  const Layer& layer = decoder.layers[index];
+  SavedLayer saved;
+  const LayerResult result =
+      batch_->run(layer, input, tracked && !recompute_ ? Keep::kSteps : Keep::kInput, saved);
+  if (!tracked) return result.output;
+
+  const auto backward = [batch = batch_, &layer, saved, x = result.input, recompute = recompute_](
+                            const at::Tensor& grad, BlockGradients& gradients) {
+    SavedLayer steps = saved;
+    if (recompute) batch->run(layer, {.x = x}, Keep::kStepsOnly, steps);
+    return layer_backward(batch->decoder, layer, batch->sequences, std::move(steps), grad,
+                          gradients);
+  };
+  return {attach_backward(store_, index + 1, input.x, masters, result.output.x, backward),
+          result.output.addend};
+}
+
+std::pair<at::Tensor, at::Tensor> ScoringPass::head(const Hidden& input,
+                                                    const Masters& masters) const {
+  const Decoder& decoder = batch_->decoder;
+  const int64_t block = decoder.config.layers + 1;
+  const bool tracked = enter(block, input, masters);
+  const OpScope scope(decoder.engine.device);
+  const auto scored = [&](const at::Tensor& x) { return x.index_select(0, batch_->scored_rows); };
+  const HeadResult result =
+      run_head(decoder, {scored(input.x), scored(input.addend)}, batch_->targets);
+  if (!tracked) return {result.log_probs, result.entropy};
+
+  const auto backward = [batch = batch_, result](const at::Tensor& grad,
+                                                 BlockGradients& gradients) {
+    const at::Tensor grad_scored =
+        head_backward(batch->decoder, result, batch->targets, grad, gradients);
+    return allocate_zeros({batch->tokens.size(0), grad_scored.size(1)}, at::kBFloat16,
+                          grad.device())
+        .index_copy_(0, batch->scored_rows.to(at::kLong), grad_scored);
+  };
+  return {attach_backward(store_, block, input.x, masters, result.log_probs, backward),
+          result.entropy};
+}
+
+}  // namespace minite

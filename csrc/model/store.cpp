@@ -1,0 +1,121 @@
+#include "model/store.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+namespace minite {
+
+PackedStore::PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
+                         Copies copies)
+    : copies_(copies) {
+  const c10::InferenceMode ordinary_tensors(false);  // later syncs write to them
+  const OpScope scope(rope.device());
+  decoder_.config = config;
+  decoder_.config.attention.kv_format = recipe.kv_format();
+  decoder_.rope =
+      Checker("the packed store", rope.device())
+          .input("rope", rope, at::kFloat, {config.max_positions, config.attention.head_dim});
+  blocks_ = allocate_weights(decoder_, recipe, copies);
+  packed_.resize(blocks_.size());
+  const std::string refusal = decoder_.engine.kernels->attention.refusal(decoder_.config.attention);
+  TORCH_CHECK_VALUE(refusal.empty(), "the ", decoder_.engine.name(),
+                    " back end cannot run this model's attention: ", refusal);
+  for (const Block& block : blocks_) {
+    for (const Slot& slot : block) {
+      if (slot.linear != nullptr && slot.linear->input_amax.defined()) {
+        uncalibrated_.insert(slot.linear);
+      }
+    }
+  }
+}
+
+const Decoder& PackedStore::decoder() const {
+  TORCH_CHECK(std::ranges::count(packed_, false) == 0,
+              "the model's weights were never packed: call minite.sync(model)");
+  TORCH_CHECK_VALUE(uncalibrated_.empty(),
+                    "activation_outer=static needs scales: call model.calibrate(sequences) first");
+  return decoder_;
+}
+
+void PackedStore::check(int64_t block, std::span<const at::Tensor> parameters) const {
+  TORCH_CHECK_VALUE(block >= 0 && block < std::ssize(blocks_), "the model has no block ", block);
+  size_t count = 0;
+  for (const Slot& slot : blocks_[block]) count += slot.parts.size();
+  TORCH_CHECK_VALUE(parameters.size() == count, "block ", block, " takes ", count,
+                    " parameters, got ", parameters.size());
+  const Checker check("the model", decoder_.engine.device);
+  auto given = parameters.begin();
+  for (const Slot& slot : blocks_[block]) {
+    for (const ParameterSpec& part : slot.parts) {
+      const at::Tensor& tensor = *given++;
+      check.form(part.name, tensor, tensor.is_floating_point() ? tensor.scalar_type() : at::kFloat,
+                 part.shape);
+    }
+  }
+}
+
+void PackedStore::pack(int64_t block, std::span<const at::Tensor> parameters) {
+  check(block, parameters);
+  const OpScope scope(decoder_.engine.device);
+  ++version_;
+  for (const Slot& slot : blocks_[block]) {
+    const std::span<const at::Tensor> parts = parameters.first(slot.parts.size());
+    parameters = parameters.subspan(parts.size());
+    if (slot.borrowed) continue;
+    if (slot.linear != nullptr) {
+      pack_linear(*slot.linear, parts);
+    } else {
+      stack_rows(slot.tensor, parts);
+    }
+  }
+  packed_[block] = true;
+}
+
+void PackedStore::set_calibrating(bool calibrating) {
+  ++version_;
+  uncalibrated_.clear();
+  for (const Block& block : blocks_) {
+    for (const Slot& slot : block) {
+      if (slot.linear == nullptr || !slot.linear->input_amax.defined()) continue;
+      slot.linear->calibrating = calibrating;
+      if (calibrating) {
+        slot.linear->input_amax.zero_();
+      } else if (slot.linear->input_amax.eq(0).item<bool>()) {
+        uncalibrated_.insert(slot.linear);
+      }
+    }
+  }
+}
+
+void PackedStore::set_input_amax(const std::string& layer_name, double amax) {
+  const Linear& linear = find_linear(layer_name).linear;
+  TORCH_CHECK_VALUE(linear.input_amax.defined(), layer_name, " has no static activation scale");
+  TORCH_CHECK_VALUE(amax >= 0 && amax <= kFloatMax, layer_name,
+                    ": the input's amax must be finite and not negative, got ", amax);
+  ++version_;
+  linear.input_amax.fill_(amax);
+  uncalibrated_.erase(&linear);
+}
+
+Trace PackedStore::set_tracing(bool tracing) {
+  decoder_.trace = tracing ? &trace_ : nullptr;
+  return std::exchange(trace_, {});
+}
+
+PackedStore::LinearRows PackedStore::find_linear(const std::string& layer_name) const {
+  for (const Block& block : blocks_) {
+    for (const Slot& slot : block) {
+      if (slot.linear == nullptr) continue;
+      int64_t first = 0;
+      for (const ParameterSpec& part : slot.parts) {
+        if (part.layer_name() == layer_name) return {*slot.linear, first, part.shape[0]};
+        first += part.shape[0];
+      }
+    }
+  }
+  TORCH_CHECK_VALUE(false, "the model has no linear layer '", layer_name,
+                    "'. Layers have names like model.layers.0.mlp.down_proj");
+}
+
+}  // namespace minite

@@ -1,0 +1,311 @@
+"""The model: FP32 masters in Python modules, beside the packed store that all kernels read."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from minite._native import classes, resolve_device
+from minite.errors import InputError
+from minite.model import files
+from minite.model.config import ModelConfig
+from minite.model.modules import DecoderLayer, fetch, register
+from minite.packing import PackedModule, whole
+from minite.recipe import Recipe, RecipeLike
+
+TokenLists = Iterable[Iterable[int]]
+
+# Masters, gradients and AdamW take 16 bytes a parameter. With this much, there is room for more.
+_AMPLE_BYTES_PER_PARAMETER = 26
+
+
+class Scores(NamedTuple):
+    """For each response, a float32 tensor with one value for each token."""
+
+    log_probs: list[Tensor]
+    entropy: list[Tensor]
+    """In nats, without a gradient."""
+
+
+class Model(PackedModule):
+    """Qwen3, Qwen2 or Llama under a recipe. Make one with `from_pretrained` or `from_config`.
+
+    Attributes:
+        recompute: keep only each layer's input, and compute the rest again in the backward pass.
+        folder: where the model was read from, if anywhere.
+    """
+
+    def __init__(
+        self, config: ModelConfig, recipe: RecipeLike, device: torch.device | str, masters: bool
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.recompute = False
+        self.folder: Path | None = None
+        self.has_masters = masters
+        self._recipe = Recipe.resolve(recipe)
+        self._input_amax: dict[str, float] = {}
+        self._store: Any = None
+        self._allocate(resolve_device(device))
+        self._blocks: list[dict[str, list[int]]] = self._store.parameter_shapes()
+        # Modules are added in transformers' order, which then is the order of `parameters()`.
+        self.model: Any = nn.Module()
+        self.model.embed_tokens = nn.Module()
+        self.model.layers = nn.ModuleList(
+            DecoderLayer(index, list(block) if masters else [])
+            for index, block in enumerate(self._blocks[1:-1])
+        )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        recipe: RecipeLike = "nvfp4",
+        device: torch.device | str = "cpu",
+        *,
+        masters: bool = True,
+    ) -> Self:
+        """Reads safetensors from a folder or the Hugging Face hub.
+
+        With `masters=False` the weights are packed a layer at a time and then dropped. Such a model
+        samples and scores, but cannot be trained, saved, moved or given another recipe.
+        """
+        recipe, device = Recipe.resolve(recipe), resolve_device(device)
+        folder = files.find_folder(name_or_folder)
+        config, weights = files.read_config(folder), files.WeightFiles(folder)
+        model = cls(config, recipe, device, masters)
+        model.folder = folder
+        weights.check({name: shape for block in model._blocks for name, shape in block.items()})
+        model._fill(lambda name, _: weights[name].to(model.device).to(torch.float32, copy=True))
+        return model
+
+    @classmethod
+    def from_config(
+        cls,
+        config: str | Mapping[str, Any] | ModelConfig,
+        recipe: RecipeLike = "nvfp4",
+        device: torch.device | str = "cpu",
+        *,
+        masters: bool = True,
+        seed: int = 0,
+    ) -> Self:
+        """Random weights, for a shape's name such as "qwen3-4b" or the contents of a config.json."""
+        if isinstance(config, str):
+            config = ModelConfig.named(config)
+        elif not isinstance(config, ModelConfig):
+            config = ModelConfig.from_dict(config)
+        model = cls(config, recipe, device, masters)
+        generator = torch.Generator(model.device).manual_seed(seed)
+        spread = config.source.get("initializer_range", 0.02)
+
+        def draw(name: str, shape: list[int]) -> Tensor:
+            tensor = torch.empty(shape, dtype=torch.float32, device=model.device)
+            if len(shape) == 1:
+                return tensor.fill_(0 if name.endswith("bias") else 1)
+            return tensor.normal_(0, spread, generator=generator)
+
+        model._fill(draw)
+        return model
+
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        dtype: torch.dtype = torch.bfloat16,
+        max_shard_size: int | str = "5GB",
+    ) -> None:
+        """Writes a folder that transformers loads. BF16 is enough to give the same packed weights."""
+        self._need_masters("be saved")
+        if dtype not in (torch.bfloat16, torch.float32):
+            raise InputError(f"save_pretrained: dtype must be bfloat16 or float32, got {dtype}")
+        names = list(dict.fromkeys(name for block in self._blocks for name in block))
+        masters = zip(names, fetch(self, names), strict=True)
+        weights = {name: whole(master).to(dtype).cpu() for name, master in masters}
+        files.write_folder(Path(folder).expanduser(), self.config, weights, max_shard_size)
+
+    def with_recipe(self, recipe: RecipeLike) -> Model:
+        """A model that shares these masters, and packs them by another recipe."""
+        self._need_masters("take another recipe")
+        other = Model(self.config, recipe, self.device, masters=True)
+        other.recompute, other.folder = self.recompute, self.folder
+        other.model, other.lm_head = self.model, self.lm_head
+        return other
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    @property
+    def device(self) -> torch.device:
+        return next((master.device for master in self.parameters()), self._store_device)
+
+    def log_probs(
+        self, prompts: TokenLists, responses: TokenLists, temperature: float = 1.0
+    ) -> list[Tensor]:
+        """For each response, the log-prob of each token after its prompt, with gradients.
+
+        All sequences run as one batch, in which equal prompts are computed once.
+        """
+        return self.score(prompts, responses, temperature).log_probs
+
+    def score(self, prompts: TokenLists, responses: TokenLists, temperature: float = 1.0) -> Scores:
+        """`log_probs`, with the entropy of the distribution behind each."""
+        prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
+        lengths = [len(response) for response in responses]
+        columns = self(prompts, responses, float(temperature))
+        return Scores(*(list(column.split(lengths)) if lengths else [] for column in columns))
+
+    def forward(
+        self, prompts: list[list[int]], responses: list[list[int]], temperature: float = 1.0
+    ) -> list[Tensor]:
+        """The log-probs and the entropies of all response tokens, as two flat tensors."""
+        scoring = classes.ScoringPass.create(
+            self.packed(), prompts, responses, temperature, bool(self.recompute)
+        )
+        if not scoring.num_scored():
+            tracked = self.has_masters and torch.is_grad_enabled()
+            return [torch.zeros(0, device=self.device, requires_grad=g) for g in (tracked, False)]
+        x, addend = scoring.embed(self._block_masters(0)), None
+        for layer in self.model.layers:
+            x, addend = layer(scoring, x, addend)
+        return scoring.head(x, addend, self._block_masters(-1))
+
+    def packed(self) -> Any:
+        """The packed store, synced first if stale. It stays the same object until the model moves."""
+        if self.stale:
+            self.sync()
+        return self._store
+
+    def calibrate(self, sequences: TokenLists, batch_tokens: int = 8192) -> None:
+        """Sets the scales of `activation_outer=static` to the largest inputs seen in `sequences`."""
+        store = self.packed()
+        static = [name for name in store.linear_layers() if _has_static_scale(store, name)]
+        batches: list[list[list[int]]] = []
+        for tokens in filter(None, _token_lists("sequence", sequences)):
+            if not batches or sum(map(len, batches[-1])) + len(tokens) > batch_tokens:
+                batches.append([])
+            batches[-1].append(tokens)
+        if not static or not batches:
+            raise InputError("calibrate needs tokens, and a recipe with activation_outer=static")
+        store.set_calibrating(True)
+        try:
+            with torch.no_grad():
+                for batch in batches:
+                    self.score(batch, [[0]] * len(batch))
+        finally:
+            store.set_calibrating(False)
+        self.input_amax = {name: store.input_amax(name).item() for name in static}
+
+    @property
+    def input_amax(self) -> dict[str, float]:
+        """The static activation scales by layer name. Assign to it to restore them."""
+        return dict(self._input_amax)
+
+    @input_amax.setter
+    def input_amax(self, scales: Mapping[str, float]) -> None:
+        for name, amax in scales.items():
+            self._store.set_input_amax(name, amax)
+        self._input_amax.update(scales)
+
+    def describe(self) -> str:
+        """One line on which back end runs the linear layers, and on what hardware."""
+        kinds = Counter(
+            "{weights} weights x {activations} activations on {backend} ({units})".format(**layer)
+            for layer in self.packed().linear_layers().values()
+        )
+        return "; ".join(f"{n} layer{'s' * (n > 1)} of {kind}" for kind, n in kinds.items())
+
+    def memory(self) -> dict[str, int]:
+        """Bytes of packed weights, BF16 weights, learner-side copies and masters."""
+        masters = sum(p.numel() * p.element_size() for p in self.parameters())
+        return self.packed().memory() | {"master_bytes": masters}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._need_masters("be copied")
+        return super().__getstate__() | {"_store": None, "_packed_from": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._allocate(self.device)
+
+    def _allocate(self, device: torch.device) -> None:
+        config = self.config
+        values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        store = classes.PackedStore.create(
+            {name: int(value) for name, value in values.items() if isinstance(value, int)},
+            config.epsilon,
+            self._recipe.entries(),
+            config.rope.table(config.max_positions, config.head_dim, device),
+            self.has_masters,
+            _has_room_for_copies(config, device),
+        )
+        self._store, self._store_device = store, device
+        self.input_amax = self.input_amax
+
+    @torch.inference_mode(False)
+    def _fill(self, make: Callable[[str, list[int]], Tensor]) -> None:
+        kept: dict[str, Tensor] = {}
+        for index, block in enumerate(self._blocks):
+            tensors = {n: kept[n] if n in kept else make(n, shape) for n, shape in block.items()}
+            self._store.pack(index, list(tensors.values()))
+            if self.has_masters or (index == 0 and self.config.tied):
+                kept |= tensors
+        if self.has_masters:
+            parameters = {name: nn.Parameter(tensor) for name, tensor in kept.items()}
+            parameters.setdefault(files.HEAD, parameters[files.EMBEDDINGS])
+            register(self, parameters)
+        self._mark_fresh()
+
+    def _pack(self) -> None:
+        if not self.has_masters:
+            return
+        if self.device != self._store_device:
+            self._allocate(self.device)
+        for index in range(len(self._blocks)):
+            self._store.pack(index, [whole(master) for master in self._block_masters(index)])
+
+    def _block_masters(self, index: int) -> list[Tensor]:
+        return fetch(self, list(self._blocks[index])) if self.has_masters else []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if not self.has_masters and fn(torch.zeros(0, device=self.device)).device != self.device:
+            self._need_masters("move to another device")
+        return super()._apply(fn, recurse)
+
+    def _need_masters(self, action: str) -> None:
+        if not self.has_masters:
+            raise InputError(f"a model without masters cannot {action}: load it with masters=True")
+
+
+def _has_static_scale(store: Any, name: str) -> bool:
+    return name != "lm_head" and store.input_amax(name) is not None
+
+
+def _has_room_for_copies(config: ModelConfig, device: torch.device) -> bool:
+    """Whether to keep BF16 weights for the backward pass, or else to cast them each time."""
+    if device.type != "cuda":
+        return True
+    attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    rows = config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size
+    needed = rows * config.hidden_size * _AMPLE_BYTES_PER_PARAMETER
+    return torch.cuda.get_device_properties(device).total_memory >= needed
+
+
+def _token_lists(kind: str, lists: Any) -> list[list[int]]:
+    def tokens(row: Sequence[int] | Tensor) -> list[int]:
+        ids = list(map(operator.index, row.tolist() if isinstance(row, Tensor) else row))
+        if ids and not -(2**63) <= min(ids) <= max(ids) < 2**63:
+            raise TypeError
+        return ids
+
+    try:
+        return [tokens(row) for row in lists]
+    except TypeError:
+        raise InputError(f"each {kind} must be a list of token ids, got {lists!r:.80}") from None

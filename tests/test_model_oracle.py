@@ -1,0 +1,134 @@
+"""The model against transformers. Zero gap alone could hide two equally wrong sides."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import minite
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 64}
+FAMILIES = {
+    "qwen3": ("qwen3", {}),
+    "qwen2-untied": ("qwen2", {"tie_word_embeddings": False}),
+    "llama3-biases": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "head_dim": 128,
+            "rope_scaling": {"rope_type": "llama3", **LLAMA3, **ORIGINAL},
+        },
+    ),
+}
+
+
+def tokens(*lengths):
+    return [torch.randint(300, (length,)).tolist() for length in lengths]
+
+
+def mixed_batch():
+    """Shared and lone prompts, a one-token prompt, and responses of 0 and 1 tokens."""
+    a, b, c = tokens(21, 1, 9)
+    return [a, b, a, c, a, b, a], tokens(30, 4, 1, 70, 0, 12, 26)
+
+
+def reference_log_probs(reference, prompts, responses, temperature):
+    rows = []
+    for prompt, response in zip(prompts, responses, strict=True):
+        ids = torch.tensor([prompt + response], device=reference.device)
+        logits = reference(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
+        rows.append(logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
+    return torch.cat(rows)
+
+
+def errors(model, reference, prompts, responses, temperature=1.0):
+    """The mean log-prob error, and each gradient's relative error, against `reference`."""
+    expected = reference_log_probs(reference, prompts, responses, temperature)
+    if isinstance(model, minite.Model):
+        got = torch.cat(model.log_probs(prompts, responses, temperature))
+    else:
+        got = reference_log_probs(model, prompts, responses, temperature)
+    weights = torch.randn(len(got), generator=torch.Generator().manual_seed(0)).to(got.device)
+    names, parameters = zip(*reference.named_parameters(), strict=True)
+    wanted = torch.autograd.grad(expected @ weights, parameters)
+    (got @ weights).backward()
+    own = dict(model.named_parameters())
+    assert own.keys() == set(names)
+    return (got - expected).abs().mean().item(), {
+        name: ((own[name].grad - grad).norm() / grad.norm()).item()
+        for name, grad in zip(names, wanted, strict=True)
+    }
+
+
+def check_against_transformers(folder, recipe, device, batch, temperature=1.0):
+    model = minite.Model.from_pretrained(folder, recipe, device)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    log_prob_error, gradient_errors = errors(model, reference, *batch, temperature)
+    # BF16 keeps 8 bits, and a tiny model rounds a value about 20 times on the way.
+    assert log_prob_error < 0.015
+    worst = max(gradient_errors, key=gradient_errors.get)
+    assert gradient_errors[worst] < 0.04, worst
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_bf16_matches_transformers(tiny_folder, device, name):
+    family, changes = FAMILIES[name]
+    check_against_transformers(tiny_folder(family, **changes), "bf16", device, mixed_batch(), 0.8)
+
+
+@pytest.mark.parametrize("backend", ["auto", "vendor"])
+@pytest.mark.parametrize("attention", ["flash", "cudnn"])
+def test_each_attention_path_matches_transformers(
+    tiny_folder, device, monkeypatch, attention, backend
+):
+    monkeypatch.setenv("MINITE_ATTENTION", attention)
+    check_against_transformers(tiny_folder(), f"bf16,backend={backend}", device, mixed_batch())
+
+
+@pytest.mark.parametrize("backend", ["auto", "vendor"])
+def test_a_long_padded_sequence_beside_short_ones(tiny_folder, device, backend):
+    short, long = tokens(20, 5)
+    batch = [short, long, short], tokens(9, 1016, 14)
+    check_against_transformers(tiny_folder(), f"bf16,backend={backend}", device, batch)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "llama3", **LLAMA3, **ORIGINAL},
+        {"rope_type": "yarn", "factor": 64.0, **ORIGINAL},
+        {"rope_type": "yarn", "factor": 64.0, "beta_fast": 4.0, "truncate": False, **ORIGINAL},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rope_table_matches_transformers(tiny_folder, scaling):
+    folder = tiny_folder("llama", rope_scaling=scaling)
+    rotary = AutoModelForCausalLM.from_pretrained(folder).model.rotary_emb
+    cosines, sines = rotary(torch.zeros(1), torch.arange(200)[None])
+    config = minite.Model.from_pretrained(folder, "bf16").config
+    expected = torch.cat([cosines[0, :, :32], sines[0, :, :32]], 1)
+    torch.testing.assert_close(config.rope.table(200, 64, "cpu"), expected, rtol=0, atol=1e-4)
+
+
+def test_smollm_is_as_close_to_fp32_as_transformers_in_bf16(smollm, device):
+    encode = AutoTokenizer.from_pretrained(smollm).encode
+    prompts = [encode("Question: why is the sky blue?\nAnswer:")] * 2
+    responses = [
+        encode(" Air scatters short waves of light more than long ones, so blue fills the sky."),
+        encode(" It reflects the sea, or so my grandfather told me."),
+    ]
+
+    def load(dtype):
+        return AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype).to(device)
+
+    reference = load(torch.float32)
+    ours = errors(
+        minite.Model.from_pretrained(smollm, "bf16", device), reference, prompts, responses
+    )
+    noise = errors(load(torch.bfloat16), reference, prompts, responses)
+    assert ours[0] < 1.5 * noise[0]
+    assert sum(ours[1].values()) < 1.5 * sum(noise[1].values())
+    assert max(ours[1].values()) < 2 * max(noise[1].values())
