@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from minite.quantization import Quantized as Quantized
     from minite.quantization import quantize as quantize
     from minite.recipe import Recipe as Recipe
+    from minite.sampler import Completion as Completion
+    from minite.sampler import Sampler as Sampler
 
 # Public names load on first use, so that `minite --help` does not wait for torch.
 _NAMES = {
@@ -31,6 +33,7 @@ _NAMES = {
     "packing": ["sync"],
     "quantization": ["Quantized", "quantize"],
     "recipe": ["Recipe"],
+    "sampler": ["Completion", "Sampler"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

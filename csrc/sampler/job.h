@@ -1,0 +1,31 @@
+// One call to the sampler: as the caller gives it, and once checked.
+#pragma once
+
+#include "model/decoder.h"
+#include "sampler/scheduler.h"
+
+namespace minite {
+
+struct JobArguments {
+  std::vector<std::vector<int64_t>> prompts;
+  int64_t samples_per_prompt = 1;
+  std::vector<int64_t> max_new_tokens;  // one for each sample
+  double temperature = 1;
+  double top_p = 1;
+  int64_t top_k = 0;
+  int64_t seed = 0;
+  std::vector<int64_t> request_ids;  // one for each prompt
+  std::vector<int64_t> stop_tokens;
+};
+
+struct Job {
+  std::vector<Request> requests;
+  std::vector<uint64_t> keys;  // for each sample's random draws
+  SamplingParams params;
+  std::vector<int32_t> stop_tokens;  // distinct
+};
+
+// Bad input is a ValueError. Answers are cut short where the model's positions end.
+Job make_job(const JobArguments& arguments, const DecoderConfig& config);
+
+}  // namespace minite

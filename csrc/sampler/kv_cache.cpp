@@ -1,0 +1,42 @@
+#include "sampler/kv_cache.h"
+
+#include "model/inference.h"
+
+namespace minite {
+
+int64_t KvCache::page_bytes(const Decoder& decoder) {
+  return decoder.config.layers *
+         decoder.engine.kernels->attention.page_bytes(decoder.config.attention);
+}
+
+void KvCache::resize(const Decoder& decoder, int64_t num_pages) {
+  if (num_pages == this->num_pages()) return;
+  release();  // first, so that the two never need memory at once
+  const int64_t layers = decoder.config.layers;
+  bytes_ =
+      allocate({layers, num_pages, page_bytes(decoder) / layers}, at::kByte, decoder.engine.device);
+}
+
+void KvCache::prefill(const Decoder& decoder, std::span<const Prefill> batch) const {
+  std::vector<PrefillSequence> sequences;
+  for (const Prefill& one : batch) sequences.push_back({one.tokens, one.pages});
+  minite::prefill(decoder, sequences, bytes_);
+}
+
+// Torch copies strided tensors an element at a time, so both copies use wide elements.
+void KvCache::copy_page(int64_t from, int64_t to) const {
+  const at::Tensor words = bytes_.view(at::kLong);
+  words.select(1, to).copy_(words.select(1, from));
+}
+
+void KvCache::fill(const Decoder& decoder) const {
+  Prefill page{{}, {0}};
+  for (int64_t i = 0; i < std::min<int64_t>(kPageTokens, decoder.config.max_positions); ++i) {
+    page.tokens.push_back(static_cast<int32_t>(i % decoder.config.vocab));
+  }
+  prefill(decoder, {&page, 1});
+  const at::Tensor words = bytes_.view(at::kLong);
+  words.narrow(1, 1, num_pages() - 1).copy_(words.narrow(1, 0, 1));
+}
+
+}  // namespace minite

@@ -1,0 +1,31 @@
+// The memory behind the pages: all layers' keys and values, in one allocation.
+#pragma once
+
+#include "model/decoder.h"
+#include "sampler/scheduler.h"
+
+namespace minite {
+
+class KvCache {
+ public:
+  // Of one page in all layers.
+  static int64_t page_bytes(const Decoder& decoder);
+
+  // Keeps no contents, unless the size stays the same.
+  void resize(const Decoder& decoder, int64_t num_pages);
+  void release() { bytes_.reset(); }
+
+  void prefill(const Decoder& decoder, std::span<const Prefill> batch) const;
+  void copy_page(int64_t from, int64_t to) const;
+  // Gives every page real keys and values at the cost of computing one, for timing.
+  void fill(const Decoder& decoder) const;
+
+  [[nodiscard]] int64_t num_pages() const { return bytes_.defined() ? bytes_.size(1) : 0; }
+  // uint8 [layers, pages, bytes]
+  [[nodiscard]] const at::Tensor& bytes() const { return bytes_; }
+
+ private:
+  at::Tensor bytes_;
+};
+
+}  // namespace minite
