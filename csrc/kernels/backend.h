@@ -7,6 +7,7 @@
 #include "kernels/backward_kernels.h"
 #include "kernels/format_kernels.h"
 #include "kernels/gemm_backend.h"
+#include "kernels/routing_kernels.h"
 #include "kernels/token_kernels.h"
 
 namespace minite {
@@ -18,6 +19,7 @@ struct Backend {
   const AttentionKernels& attention;
   const TokenKernels& tokens;
   const BackwardKernels& backward;
+  const RoutingKernels* routing = nullptr;
 };
 
 const Backend& reference_backend();

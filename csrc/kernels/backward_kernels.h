@@ -57,6 +57,10 @@ struct Fp8CastArgs {
   uint8_t* transposed = nullptr;  // optional [k, padded_rows], zeros past `rows`
   int64_t padded_rows = 0;        // a multiple of 16
   float* multiplier = nullptr;    // [1]: amax / 448, or 1 if amax is 0
+  // Optional [padded_rows], so that each expert's run of columns can start at a multiple of 16:
+  // column i of `transposed` holds row sources[i] of x, or zeros if that is negative. With `plain`,
+  // every row of x occurs exactly once; without, rows may repeat.
+  const int32_t* sources = nullptr;
 };
 
 class BackwardKernels {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 
 #include "format/nvfp4.h"
@@ -66,6 +67,21 @@ struct GemmArgs {
   Bf16* out = nullptr;                        // [rows, n]
 };
 
+// One GEMM for each expert, over rows sorted by expert. Any expert may have no rows, or all. A row's
+// bits depend on that row and its expert's weight alone; they need not be those of gemm().
+struct GroupedGemmArgs {
+  // `rows` counts all experts' rows, `n` and `k` are one expert's, `weight` is the first expert's
+  // and `weight_multipliers` is [num_experts, n]. There is no bias.
+  GemmArgs gemm;
+  int32_t num_experts = 0;
+  int64_t weight_stride = 0;  // bytes: weight_bytes(), rounded up to 256 if the weights are packed
+  const int32_t* offsets = nullptr;  // [num_experts + 1] on the device, rising from 0 to gemm.rows
+  // With `sources`, gemm.x holds `tokens` rows, and output row r multiplies its row sources[r].
+  const int32_t* sources = nullptr;  // optional [gemm.rows]
+  int64_t tokens = 0;
+  Operand gathered;  // with `sources`: scratch for gemm.rows rows, if the back end copies them first
+};
+
 // An NVFP4 matrix in the standard layout, beside the same matrix in a back end's layout.
 struct PackArgs {
   LinearFormat format;
@@ -96,6 +112,9 @@ class GemmBackend {
                                               int64_t k) const = 0;
   virtual void prepare(const PrepareArgs& args, Stream stream) const = 0;
   virtual void gemm(const GemmArgs& args, Stream stream) const = 0;
+  virtual void grouped_gemm(const GroupedGemmArgs& /*args*/, Stream /*stream*/) const {
+    throw std::runtime_error("this back end has no grouped GEMM");
+  }
 };
 
 }  // namespace minite
