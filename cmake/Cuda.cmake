@@ -5,7 +5,25 @@ if(NOT CMAKE_CUDA_COMPILER OR NOT EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so)
   message(STATUS "No nvcc, or a torch without CUDA: building for the CPU only")
   return()
 endif()
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+
+# Unless CMAKE_CUDA_ARCHITECTURES or the variable CUDAARCHS names others, build for this machine's
+# cards. Without one, build for Hopper, with PTX that later cards compile as they load it.
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
+  foreach(capability IN LISTS capabilities)
+    if(capability VERSION_GREATER_EQUAL 8.0)
+      string(REPLACE "." "" architecture ${capability})
+      list(APPEND architectures ${architecture}-real)
+    endif()
+  endforeach()
+  if(NOT architectures)
+    set(architectures 90)
+  endif()
+  list(REMOVE_DUPLICATES architectures)
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
+endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
 enable_language(CUDA)
@@ -16,6 +34,16 @@ find_package(CUDAToolkit REQUIRED)
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS
   csrc/kernels/cuda/*.cu csrc/kernels/cuda/*.cpp csrc/ops/cuda/*.cpp)
+
+# Warpgroup instructions exist on sm_90a alone, whatever the other files are built for.
+file(GLOB hopper_sources CONFIGURE_DEPENDS
+  csrc/kernels/cuda/hopper/*.cu csrc/kernels/cuda/attention/attend.cu)
+list(REMOVE_ITEM cuda_sources ${hopper_sources})
+add_library(minite_hopper OBJECT ${hopper_sources})
+set_target_properties(minite_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_link_libraries(minite_hopper PRIVATE minite_options)
+
 add_library(minite_cuda SHARED ${cuda_sources})
-target_link_libraries(minite_cuda PRIVATE minite_core c10_cuda torch_cuda CUDA::cudart)
+target_link_libraries(minite_cuda PRIVATE
+  minite_hopper minite_core c10_cuda torch_cuda CUDA::cudart CUDA::cublasLt)
 install(TARGETS minite_cuda LIBRARY DESTINATION minite/lib)

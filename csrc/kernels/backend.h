@@ -25,8 +25,9 @@ struct Backend {
 const Backend& reference_backend();
 const Backend& cpu_backend();
 
-// In the CUDA library. The two differ in their GEMMs alone.
+// In the CUDA library. They differ in their GEMMs, and `hopper` in its prefill attention too.
 const Backend& hopper_backend();
+const Backend& blackwell_backend();
 const Backend& tensor_core_backend();
 
 }  // namespace minite

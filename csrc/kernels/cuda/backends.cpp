@@ -24,4 +24,9 @@ const Backend& tensor_core_backend() {
   return backend;
 }
 
+const Backend& blackwell_backend() {
+  static const Backend backend = with_gemm("blackwell", cuda::blackwell_gemm());
+  return backend;
+}
+
 }  // namespace minite

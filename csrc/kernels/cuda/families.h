@@ -7,6 +7,7 @@ namespace minite::cuda {
 
 const GemmBackend& hopper_gemm();
 const GemmBackend& tensor_core_gemm();
+const GemmBackend& blackwell_gemm();
 const FormatKernels& format_kernels();
 const AttentionKernels& attention_kernels();
 const TokenKernels& token_kernels();

@@ -66,7 +66,7 @@ class CudaGraphSet final : public GraphSet {
 };
 
 [[maybe_unused]] const bool kRegistered = [] {
-  register_cuda_backends({&hopper_backend(), &tensor_core_backend()},
+  register_cuda_backends({&hopper_backend(), &blackwell_backend(), &tensor_core_backend()},
                          [](c10::DeviceIndex device) -> Stream {
                            return c10::cuda::getCurrentCUDAStream(device).stream();
                          });

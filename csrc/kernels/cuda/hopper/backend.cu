@@ -63,6 +63,8 @@ class HopperGemm final : public GemmBackend {
 
   std::string refusal(LinearFormat format) const override {
     if (compute_major() != 9) return "it needs a Hopper GPU (sm_90); choose backend=tensor_core";
+    // The kernels around the GEMM are those of tensor_core.
+    if (std::string why = tensor_core_gemm().refusal(format); !why.empty()) return why;
     if (format.weights == NumberFormat::kBf16) return "";
     if (format.activations == NumberFormat::kBf16) {
       return "FP8 tensor cores cannot take BF16 activations; choose backend=tensor_core";

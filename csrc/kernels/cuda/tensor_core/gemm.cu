@@ -67,12 +67,28 @@ void convert(const PackArgs& args, Stream stream) {
          tiles);
 }
 
+// Code for an older card may load on Hopper, but would not wait for its inputs when overlapped.
+bool built_for_this_card() {
+  cudaFuncAttributes attributes{};
+  if (cudaFuncGetAttributes(&attributes, convert_tiles<true>) != cudaSuccess) {
+    const cudaError_t error = cudaGetLastError();
+    if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+      return false;
+    }
+    check(error, "loading the CUDA kernels");
+  }
+  return attributes.ptxVersion >= 90 || compute_major() < 9;
+}
+
 class TensorCoreGemm final : public GemmBackend {
  public:
   std::string describe(LinearFormat) const override { return "BF16 tensor cores"; }
 
   std::string refusal(LinearFormat format) const override {
     if (compute_major() < 8) return "it needs a GPU of compute capability 8.0 or later";
+    if (!built_for_this_card()) {
+      return "minite was built for another GPU; build it again on this machine";
+    }
     if (format.weights == NumberFormat::kFp8) return "weights must be BF16 or NVFP4";
     if (format.weights == NumberFormat::kBf16 && format.activations != NumberFormat::kBf16) {
       return "BF16 weights take BF16 activations only";

@@ -16,14 +16,6 @@ constexpr int kWarpsAcross = kSide / (kWide * kTileN);
 constexpr int kBandBlocks = 16;  // blocks down the rows that run together and share weights in L2
 constexpr int kOutPitch = kSide + kOctet;
 
-// Copies 16 bytes, or writes zeros without reading.
-__device__ __forceinline__ void copy_async(void* to, const void* from, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-               "l"(from), "r"(read ? 16 : 0)
-               : "memory");
-}
-
 // 128 rows of one BF16 tile along K, in the order in which warps read them.
 struct PlainStage {
   uint4 octets[kSide / kTileRows][2][kWarpLanes];

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/collective.cuh"
+#include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/octet.cuh"
 
 namespace minite::cuda::tensor_core {
@@ -51,15 +52,8 @@ struct WeightFragment {
 
 // sums[i] belongs to weight row g + 8 * (i / 2) and activation row 2t + i % 2.
 __device__ __forceinline__ void multiply_half(float (&sums)[4], const WeightFragment& w, uint4 x) {
-  const auto step = [&](uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
-                        uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-  };
-  step(w.upper.x, w.lower.x, w.upper.y, w.lower.y, x.x, x.y);
-  step(w.upper.z, w.lower.z, w.upper.w, w.lower.w, x.z, x.w);
+  multiply_16x8(sums, {w.upper.x, w.lower.x, w.upper.y, w.lower.y}, x.x, x.y);
+  multiply_16x8(sums, {w.upper.z, w.lower.z, w.upper.w, w.lower.w}, x.z, x.w);
 }
 
 // What the epilogue needs for one weight row.
