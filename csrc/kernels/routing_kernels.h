@@ -47,7 +47,8 @@ struct CombineArgs {
   Bf16* out = nullptr;             // [tokens, width]
 };
 
-// grad_x[rows[t, j]] = weights[t, j] * grad_out[t]; grad_weights[t, j] = grad_out[t] . x[rows[t, j]].
+// grad_x[rows[t, j]] = weights[t, j] * grad_out[t]; grad_weights[t, j] = grad_out[t] . x[rows[t,
+// j]].
 struct CombineBackwardArgs {
   CombineArgs forward;  // with weights; its addend and out are not used
   const Bf16* grad_out = nullptr;

@@ -117,6 +117,10 @@ void register_pass_class() {
              const Hidden out = pass->layer(index, {x, addend.value_or(at::Tensor())}, masters);
              return Tensors{out.x, out.addend};
            })
+      .def("logits",
+           [](const Pass& pass, const at::Tensor& x, const at::Tensor& addend) {
+             return pass->logits({x, addend});
+           })
       .def("head", [](const Pass& pass, const at::Tensor& x, const at::Tensor& addend,
                       const Tensors& masters) {
         const auto [log_probs, entropy] = pass->head({x, addend}, masters);

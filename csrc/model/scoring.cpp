@@ -31,6 +31,10 @@ struct ScoringPass::Batch {
     return result;
   }
 
+  [[nodiscard]] Hidden scored(const Hidden& all) const {
+    return {all.x.index_select(0, scored_rows), all.addend.index_select(0, scored_rows)};
+  }
+
   const Decoder& decoder;  // Whoever holds a Batch also holds the store.
   PackedSequences sequences;
   at::Tensor tokens;
@@ -55,15 +59,19 @@ ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists
 
 int64_t ScoringPass::num_scored() const { return batch_->scored_rows.size(0); }
 
-bool ScoringPass::enter(int64_t block, const Hidden& input, const Masters& masters) const {
+void ScoringPass::check_stream(const Hidden& input) const {
   TORCH_CHECK_VALUE(num_scored() > 0, "a pass without response tokens has nothing to run");
-  if (store_->trainable()) store_->check(block, masters);
   const Checker check("the residual stream", batch_->decoder.engine.device);
   for (const at::Tensor& part : {input.x, input.addend}) {
     if (!part.defined()) continue;
     check.output("each part", part, at::kBFloat16,
                  {batch_->tokens.size(0), batch_->decoder.config.hidden});
   }
+}
+
+bool ScoringPass::enter(int64_t block, const Hidden& input, const Masters& masters) const {
+  check_stream(input);
+  if (store_->trainable()) store_->check(block, masters);
   return batch_->for_backward && needs_gradient(input.x, masters);
 }
 
@@ -108,9 +116,7 @@ std::pair<at::Tensor, at::Tensor> ScoringPass::head(const Hidden& input,
   const int64_t block = decoder.config.layers + 1;
   const bool tracked = enter(block, input, masters);
   const OpScope scope(decoder.engine.device);
-  const auto scored = [&](const at::Tensor& x) { return x.index_select(0, batch_->scored_rows); };
-  const HeadResult result =
-      run_head(decoder, {scored(input.x), scored(input.addend)}, batch_->targets);
+  const HeadResult result = run_head(decoder, batch_->scored(input), batch_->targets);
   if (!tracked) return {result.log_probs, result.entropy};
 
   const auto backward = [batch = batch_, result](const at::Tensor& grad,
@@ -123,6 +129,13 @@ std::pair<at::Tensor, at::Tensor> ScoringPass::head(const Hidden& input,
   };
   return {attach_backward(store_, block, input.x, masters, result.log_probs, backward),
           result.entropy};
+}
+
+at::Tensor ScoringPass::logits(const Hidden& input) const {
+  check_stream(input);
+  const Decoder& decoder = batch_->decoder;
+  const OpScope scope(decoder.engine.device);
+  return multiply(decoder.head, final_norm(decoder, batch_->scored(input)));
 }
 
 }  // namespace minite

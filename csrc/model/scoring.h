@@ -29,10 +29,13 @@ class ScoringPass : public torch::CustomClassHolder {
   // Log-probs and entropies of all response tokens, in order. Entropies have no gradient.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> head(const Hidden& input,
                                                        const Masters& masters) const;
+  // In place of head(): the whole BF16 logits behind each response token, without a gradient.
+  [[nodiscard]] at::Tensor logits(const Hidden& input) const;
 
  private:
   struct Batch;
 
+  void check_stream(const Hidden& input) const;
   // Checks a block's arguments, and says whether it must record a backward pass.
   [[nodiscard]] bool enter(int64_t block, const Hidden& input, const Masters& masters) const;
 

@@ -172,10 +172,20 @@ class Model(PackedModule):
         if not scoring.num_scored():
             tracked = self.has_masters and torch.is_grad_enabled()
             return [torch.zeros(0, device=self.device, requires_grad=g) for g in (tracked, False)]
-        x, addend = scoring.embed(self._block_masters(0)), None
-        for layer in self.model.layers:
-            x, addend = layer(scoring, x, addend)
-        return scoring.head(x, addend, self._block_masters(-1))
+        return scoring.head(*self._run_layers(scoring), self._block_masters(-1))
+
+    @torch.no_grad()
+    def logits(self, prompts: TokenLists, responses: TokenLists) -> list[Tensor]:
+        """For each response, the BF16 logits [tokens, vocabulary] behind its tokens.
+
+        They have no gradient. Unlike `log_probs`, this holds all of them at once.
+        """
+        prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
+        scoring = classes.ScoringPass.create(self.packed(), prompts, responses, 1.0, False)
+        if not scoring.num_scored():
+            empty = torch.zeros(0, self.config.vocab_size, dtype=torch.bfloat16, device=self.device)
+            return [empty] * len(responses)
+        return list(scoring.logits(*self._run_layers(scoring)).split(list(map(len, responses))))
 
     def packed(self) -> Any:
         """The packed store, synced first if stale. It stays the same object until the model moves."""
@@ -270,6 +280,12 @@ class Model(PackedModule):
             self._allocate(self.device)
         for index in range(len(self._blocks)):
             self._store.pack(index, [whole(master) for master in self._block_masters(index)])
+
+    def _run_layers(self, scoring: Any) -> tuple[Tensor, Tensor | None]:
+        x, addend = scoring.embed(self._block_masters(0)), None
+        for layer in self.model.layers:
+            x, addend = layer(scoring, x, addend)
+        return x, addend
 
     def _block_masters(self, index: int) -> list[Tensor]:
         return fetch(self, list(self._blocks[index])) if self.has_masters else []

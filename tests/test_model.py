@@ -1,0 +1,182 @@
+"""The model's arithmetic in NVFP4, its gradients, and when it repacks."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import cosine_similarity
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoTokenizer
+
+import minite
+
+BATCH = [[5, 6, 7]] * 2 + [[9]], [list(range(20, 60)), [8, 9], list(range(100, 130))]
+# For each fused layer of a trace: the step that feeds it, and its parts.
+STEPS = {
+    "self_attn.qkv_proj": ("input_layernorm", [f"self_attn.{x}_proj" for x in "qkv"]),
+    "self_attn.o_proj": ("self_attn.attention", ["self_attn.o_proj"]),
+    "mlp.gate_up_proj": ("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"]),
+    "mlp.down_proj": ("mlp.swiglu", ["mlp.down_proj"]),
+}
+
+
+@pytest.fixture
+def load(tiny_folder, device):
+    return lambda recipe="nvfp4": minite.Model.from_pretrained(tiny_folder(), recipe, device)
+
+
+def scores(model, batch=BATCH):
+    return torch.cat(model.log_probs(*batch))
+
+
+def gradient(model, batch=BATCH):
+    parts = torch.autograd.grad(scores(model, batch).sum(), list(model.parameters()))
+    return torch.cat([part.flatten() for part in parts]).double()
+
+
+@pytest.mark.parametrize(
+    "changes", ["rule=fp8_exact", "rule=max", "rule=four_over_six", "weight_block=2d"]
+)
+def test_each_nvfp4_layer_of_a_real_model_matches_float64(smollm, device, changes):
+    model = minite.Model.from_pretrained(smollm, f"nvfp4,{changes}", device)
+    rule, block = model.recipe.rule, model.recipe.weight_block
+    model.packed().set_tracing(True)
+    model.logits([[1, 504, 3575]], [[282, 260, 905, 314]])
+    trace = dict(model.packed().set_tracing(False))
+    for index in range(0, 30, 1 if changes == "rule=fp8_exact" else 11):
+        layer = f"model.layers.{index}."
+        for step, (source, parts) in STEPS.items():
+            weight = torch.cat([model.get_parameter(f"{layer}{part}.weight") for part in parts])
+            w = minite.quantize(weight.bfloat16(), "tensor", block, rule).dequantize()
+            x = minite.quantize(trace[layer + source], rule=rule).dequantize()
+            exact = x.double() @ w.double().T
+            assert (trace[layer + step] - exact).norm() < 0.004 * exact.norm(), layer + step
+
+
+def test_logits_give_the_log_probs(load):
+    model = load()
+    logits = torch.cat(model.logits(*BATCH)).float().log_softmax(1)
+    targets = torch.tensor([token for response in BATCH[1] for token in response])
+    torch.testing.assert_close(logits[range(len(targets)), targets], scores(model))
+    assert model.logits([[1]], [[]])[0].shape == (0, 300)
+
+
+def test_recompute_and_accumulation_give_the_same_gradient(load):
+    model = load()
+    expected = gradient(model)
+    model.recompute = True
+    for prompt, response in zip(*BATCH, strict=True):
+        scores(model, ([prompt], [response])).sum().backward()
+    got = torch.cat([master.grad.flatten() for master in model.parameters()])
+    assert (got - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_frozen_parameter_gets_no_gradient(load):
+    model = load()
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.requires_grad_(False)
+    scores(model).sum().backward()
+    assert attention.k_proj.weight.grad is None and attention.q_proj.weight.grad.any()
+
+
+@pytest.mark.parametrize(("mode", "least"), [("dequantized", 0.95), ("fp8", 0.99), ("nvfp4", 0.9)])
+def test_each_backward_mode_stays_near_the_bf16_one(load, mode, least):
+    assert least < cosine_similarity(gradient(load(f"nvfp4,backward={mode}")), gradient(load()), 0)
+
+
+def test_fp8_backward_on_a_real_model(smollm, device):
+    encode = AutoTokenizer.from_pretrained(smollm).encode
+    batch = [encode("Why is the sky blue?")], [encode(" Air scatters short waves of light most.")]
+    model = minite.Model.from_pretrained(smollm, "nvfp4", device)
+    narrow = gradient(model.with_recipe("nvfp4,backward=fp8"), batch)
+    assert cosine_similarity(narrow, gradient(model, batch), 0) > 0.98
+
+
+def test_the_full_logits_never_exist():
+    rows, vocab = 2048, 151_936
+    config = minite.ModelConfig.named("tiny", vocab_size=vocab, hidden_size=16, num_hidden_layers=1)
+    model = minite.Model.from_config(config, "bf16")
+    responses = torch.randint(vocab, (4, rows // 4)).tolist()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as memory:
+        chunked = scores(model, ([[1]] * 4, responses))
+        chunked.sum().backward()
+    events = sorted(memory.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = torch.tensor([event.nbytes() for event in events]).cumsum(0).max()
+    assert 0 < peak < 4 * rows * vocab / 2
+
+    expected = model.lm_head.weight.grad
+    model.zero_grad()
+    whole = torch.cat([scores(model, ([[1]], [response[:384]])) for response in responses])
+    assert torch.equal(whole, chunked.view(4, -1)[:, :384].flatten())
+    for response in responses:
+        scores(model, ([[1]], [response])).sum().backward()
+    assert (model.lm_head.weight.grad - expected).norm() < 0.01 * expected.norm()
+
+
+def step(model, **options):
+    scores(model).sum().backward()
+    torch.optim.AdamW(model.parameters(), 1e-2, **options).step()
+
+
+CHANGES = {
+    "step": step,
+    "fused step": lambda model: step(model, fused=True),
+    "load_state_dict": lambda m: m.load_state_dict({k: 3 * v for k, v in m.state_dict().items()}),
+    "in place": lambda model: model.model.layers[1].mlp.up_proj.weight.detach().mul_(3),
+    "round trip": lambda model: model.to(torch.float8_e5m2).float(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_visible_change_repacks_once(load, change):
+    model = load()
+    before = scores(model)
+    CHANGES[change](model)
+    assert model.stale
+    after = scores(model)
+    version = model.packed().version()
+    assert not torch.equal(after, before)
+    assert torch.equal(after, scores(copy.deepcopy(model)))
+    assert torch.equal(after, scores(model)) and model.packed().version() == version
+
+
+def test_a_write_through_data_needs_a_sync(load):
+    model = load()
+    before = scores(model)
+    model.model.layers[0].mlp.down_proj.weight.data.mul_(3)
+    assert torch.equal(scores(model), before)
+    minite.sync(model)
+    assert not torch.equal(scores(model), before)
+
+
+def test_a_repack_before_the_backward_pass_is_an_error(load):
+    model = load()
+    loss = scores(model).sum()
+    minite.sync(model)
+    with pytest.raises(RuntimeError, match="weights changed"):
+        loss.backward()
+
+
+def test_a_model_moves_between_devices(load):
+    assert torch.equal(scores(load().cpu()), scores(minite.Model.from_pretrained(load().folder)))
+
+
+def test_packed_weights_take_at_most_4_6_bits(device):
+    config = minite.ModelConfig.named("qwen3-0.6b", num_hidden_layers=1, vocab_size=16)
+    memory = minite.Model.from_config(config, device=device, masters=False).memory()
+    assert 4.5 <= 8 * memory["packed_bytes"] / memory["packed_elements"] <= 4.6
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (([[1]], [[2], [3]]), "1 prompts and 2 responses"),
+        (([[]], [[2]]), "prompt 0 is empty"),
+        (([[1]], [[300]]), "response 0 has the token 300"),
+        (([[1] * 4000], [[2] * 100]), "4100 tokens, but the model has 4096"),
+        ((["text"], [[2]]), "list of token ids"),
+    ],
+)
+def test_bad_tokens_are_named(load, batch, message):
+    with pytest.raises(ValueError, match=message):
+        load().log_probs(*batch)
