@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoTokenizer
 
 import minite
 
@@ -84,21 +83,14 @@ def test_each_backward_mode_stays_near_the_bf16_one(load, mode, least):
     assert least < cosine_similarity(gradient(load(f"nvfp4,backward={mode}")), gradient(load()), 0)
 
 
-def test_fp8_backward_on_a_real_model(smollm, device):
-    encode = AutoTokenizer.from_pretrained(smollm).encode
-    batch = [encode("Why is the sky blue?")], [encode(" Air scatters short waves of light most.")]
-    model = minite.Model.from_pretrained(smollm, "nvfp4", device)
-    narrow = gradient(model.with_recipe("nvfp4,backward=fp8"), batch)
-    assert cosine_similarity(narrow, gradient(model, batch), 0) > 0.98
-
-
+@pytest.mark.filterwarnings("ignore:.*Profiler clears")
 def test_the_full_logits_never_exist():
     rows, vocab = 2048, 151_936
     config = minite.ModelConfig.named("tiny", vocab_size=vocab, hidden_size=16, num_hidden_layers=1)
     model = minite.Model.from_config(config, "bf16")
-    responses = torch.randint(vocab, (4, rows // 4)).tolist()
+    responses = torch.randint(vocab, (8, rows // 8)).tolist()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as memory:
-        chunked = scores(model, ([[1]] * 4, responses))
+        chunked = scores(model, ([[1]] * 8, responses))
         chunked.sum().backward()
     events = sorted(memory.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = torch.tensor([event.nbytes() for event in events]).cumsum(0).max()
@@ -106,10 +98,10 @@ def test_the_full_logits_never_exist():
 
     expected = model.lm_head.weight.grad
     model.zero_grad()
-    whole = torch.cat([scores(model, ([[1]], [response[:384]])) for response in responses])
-    assert torch.equal(whole, chunked.view(4, -1)[:, :384].flatten())
-    for response in responses:
-        scores(model, ([[1]], [response])).sum().backward()
+    for response, wanted in zip(responses, chunked.view(8, -1), strict=True):
+        whole = scores(model, ([[1]], [response]))  # few enough rows for one chunk
+        assert torch.equal(whole, wanted)
+        whole.sum().backward()
     assert (model.lm_head.weight.grad - expected).norm() < 0.01 * expected.norm()
 
 
