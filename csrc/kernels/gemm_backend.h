@@ -21,6 +21,7 @@ struct LinearFormat {
   NumberFormat weights = NumberFormat::kBf16;
   NumberFormat activations = NumberFormat::kBf16;  // kFp8: E4M3, with amax mapped to 448
   Rule rule = Rule::kFp8Exact;
+  bool grouped = false;  // for grouped_gemm(), whose operands a back end may lay out differently
 };
 
 // Rows ready for a GEMM. BF16 activations are plain [rows, k] with null `multipliers`; quantised
@@ -67,8 +68,8 @@ struct GemmArgs {
   Bf16* out = nullptr;                        // [rows, n]
 };
 
-// One GEMM for each expert, over rows sorted by expert. Any expert may have no rows, or all. A row's
-// bits depend on that row and its expert's weight alone; they need not be those of gemm().
+// One GEMM for each expert, over rows sorted by expert. Any expert may have no rows, or all. A
+// row's bits depend on that row and its expert's weight alone; they need not be those of gemm().
 struct GroupedGemmArgs {
   // `rows` counts all experts' rows, `n` and `k` are one expert's, `weight` is the first expert's
   // and `weight_multipliers` is [num_experts, n]. There is no bias.
@@ -79,7 +80,8 @@ struct GroupedGemmArgs {
   // With `sources`, gemm.x holds `tokens` rows, and output row r multiplies its row sources[r].
   const int32_t* sources = nullptr;  // optional [gemm.rows]
   int64_t tokens = 0;
-  Operand gathered;  // with `sources`: scratch for gemm.rows rows, if the back end copies them first
+  Operand
+      gathered;  // with `sources`: scratch for gemm.rows rows, if the back end copies them first
 };
 
 // An NVFP4 matrix in the standard layout, beside the same matrix in a back end's layout.

@@ -9,7 +9,8 @@ Backend with_gemm(const char* name, const GemmBackend& gemm) {
           cuda::format_kernels(),
           cuda::attention_kernels(),
           cuda::token_kernels(),
-          cuda::backward_kernels()};
+          cuda::backward_kernels(),
+          &cuda::routing_kernels()};
 }
 
 }  // namespace

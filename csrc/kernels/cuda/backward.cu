@@ -271,10 +271,20 @@ __global__ void __launch_bounds__(kCastThreads) cast_tiles(Fp8CastArgs args, uns
       int64_t{blockIdx.x / row_tiles} * kCastTile + (warp / 2 * 4 + lane / 8) * kCastRows;
   if (column >= args.k) return;
 
+  // The row of x behind each of this thread's 16, or -1.
+  int sources[kCastRows];
+#pragma unroll
+  for (int r = 0; r < kCastRows; ++r) {
+    if (args.sources != nullptr) {
+      sources[r] = top < args.padded_rows ? args.sources[top + r] : -1;
+    } else {
+      sources[r] = top + r < args.rows ? static_cast<int>(top) + r : -1;
+    }
+  }
   uint4 octets[kCastRows] = {};
 #pragma unroll
   for (int r = 0; r < kCastRows; ++r) {
-    if (top + r < args.rows) octets[r] = load_octet(args.x + (top + r) * args.k + column);
+    if (sources[r] >= 0) octets[r] = load_octet(args.x + sources[r] * args.k + column);
   }
   const float scale = fp8_encode_scale(amax);
   uint32_t words[2][kCastRows];
@@ -283,9 +293,9 @@ __global__ void __launch_bounds__(kCastThreads) cast_tiles(Fp8CastArgs args, uns
     const Floats8 x = widen_octet(octets[r]);
     words[0][r] = four_e4m3(x.values, scale);
     words[1][r] = four_e4m3(x.values + 4, scale);
-    if (args.plain != nullptr && top + r < args.rows) {
-      *reinterpret_cast<uint2*>(args.plain + (top + r) * args.k + column) = {words[0][r],
-                                                                             words[1][r]};
+    if (args.plain != nullptr && sources[r] >= 0) {
+      *reinterpret_cast<uint2*>(args.plain + sources[r] * args.k + column) = {words[0][r],
+                                                                              words[1][r]};
     }
   }
   if (args.transposed == nullptr || top >= args.padded_rows) return;

@@ -12,6 +12,7 @@ const FormatKernels& format_kernels();
 const AttentionKernels& attention_kernels();
 const TokenKernels& token_kernels();
 const BackwardKernels& backward_kernels();
+const RoutingKernels& routing_kernels();
 
 // How quantised activations reach the tensor cores: code * block scale (or the E4M3 value), widened
 // without loss. kBf16 is plain [rows, k]. kE4M3 pads each row with zeros to a multiple of 64 bytes,
@@ -20,5 +21,9 @@ enum class Widened : uint8_t { kE4M3, kBf16 };
 
 // GemmBackend::prepare for every CUDA back end.
 void prepare_rows(const PrepareArgs& args, Widened widened, Stream stream);
+
+// The same product without `sources`, after copying the rows that they name into `gathered`. For
+// operands whose rows are contiguous and `row_bytes` long, a multiple of 16.
+GroupedGemmArgs gather_operand(GroupedGemmArgs args, int64_t row_bytes, Stream stream);
 
 }  // namespace minite::cuda

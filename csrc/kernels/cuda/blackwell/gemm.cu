@@ -84,8 +84,10 @@ LaunchShape block_for_each(int64_t rows) {
   return {.grid = static_cast<unsigned>(rows), .block = kThreads};
 }
 
+// cuBLASLt wants a product's sizes on the host, and those of experts are on the device.
 bool native(LinearFormat format) {
-  return format.weights == NumberFormat::kNvfp4 && format.activations == NumberFormat::kNvfp4;
+  return format.weights == NumberFormat::kNvfp4 && format.activations == NumberFormat::kNvfp4 &&
+         !format.grouped;
 }
 
 class BlackwellGemm final : public GemmBackend {
@@ -155,6 +157,11 @@ class BlackwellGemm final : public GemmBackend {
                block_scaled_sums(features, tokens, stream), features, top);
       }
     }
+  }
+
+  void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
+    if (native(args.gemm.format)) throw std::logic_error("experts need a grouped LinearFormat");
+    others_.grouped_gemm(args, stream);
   }
 
  private:

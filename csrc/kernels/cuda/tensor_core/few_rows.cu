@@ -95,14 +95,17 @@ struct Shape {
   static constexpr int kRegisters = kHigh == 1 ? 96 : kWide == 1 ? 128 : 168;
 };
 
-template <typename S>
-__global__ void __maxnreg__(S::kRegisters) few_rows(Product p, unsigned row_blocks) {
+template <typename S, typename Work>
+__global__ void __maxnreg__(S::kRegisters)
+    few_rows(const __grid_constant__ Work work, unsigned row_blocks) {
   extern __shared__ float partial[];  // [segments, kRows, kPitch]
   release_dependents();
   const int lane = threadIdx.x % kWarpLanes;
   const int segment = threadIdx.x / kWarpLanes;
   const int64_t n_tile = int64_t{blockIdx.x / row_blocks} * S::kWide;
-  const int64_t top = int64_t{blockIdx.x % row_blocks} * S::kRows;
+  int64_t top = 0;
+  const Product& p = work.template enter<S::kRows>(blockIdx.x % row_blocks, top);
+  if (top >= p.rows) return;
   int k_tile = segment * p.segment_tiles;
   const int k_end = min((k_tile + p.segment_tiles) * kTileK, static_cast<int>(p.k));
 
@@ -167,11 +170,11 @@ __global__ void __maxnreg__(S::kRegisters) few_rows(Product p, unsigned row_bloc
   }
 }
 
-template <typename S>
-void launch_shape(const Product& p, Stream stream) {
+template <typename S, typename Work>
+void launch_shape(const Work& p, Stream stream) {
   static_assert(kWarpLanes % S::kColumns == 0);
-  const auto row_blocks = static_cast<unsigned>(ceil_div(p.rows, S::kRows));
-  launch("gemm", few_rows<S>,
+  const unsigned row_blocks = p.row_blocks(S::kRows);
+  launch("gemm", few_rows<S, Work>,
          {.grid = static_cast<unsigned>(ceil_div(p.n, S::kColumns) * row_blocks),
           .block = static_cast<unsigned>(p.segments * kWarpLanes),
           .shared_bytes = p.segments * S::kRows * S::kPitch * sizeof(float),
@@ -179,12 +182,12 @@ void launch_shape(const Product& p, Stream stream) {
          stream, p, row_blocks);
 }
 
-template <typename Tile>
-void launch_for_rows(const Product& p, Stream stream) {
+template <typename Tile, typename Work>
+void launch_for_rows(const Work& p, int64_t rows, Stream stream) {
   constexpr bool kPacked = std::is_same_v<Tile, PackedTile>;
-  if (p.rows <= kTileRows) {
+  if (rows <= kTileRows) {
     launch_shape<Shape<Tile, 1, 1, kPacked ? 4 : 2>>(p, stream);
-  } else if (p.rows <= 2 * kTileRows) {
+  } else if (rows <= 2 * kTileRows) {
     launch_shape<Shape<Tile, 1, 2, kPacked ? 4 : 2>>(p, stream);
   } else {
     launch_shape<Shape<Tile, 2, 4, kPacked ? 2 : 1>>(p, stream);
@@ -193,12 +196,16 @@ void launch_for_rows(const Product& p, Stream stream) {
 
 }  // namespace
 
-void multiply_few_rows(const Product& product, Stream stream) {
-  if (product.format.weights == NumberFormat::kNvfp4) {
-    launch_for_rows<PackedTile>(product, stream);
+template <typename Work>
+void multiply_few_rows(const Work& work, int64_t typical_rows, Stream stream) {
+  if (work.format.weights == NumberFormat::kNvfp4) {
+    launch_for_rows<PackedTile>(work, typical_rows, stream);
   } else {
-    launch_for_rows<PlainTile>(product, stream);
+    launch_for_rows<PlainTile>(work, typical_rows, stream);
   }
 }
+
+template void multiply_few_rows(const Product&, int64_t, Stream);
+template void multiply_few_rows(const GroupedProduct&, int64_t, Stream);
 
 }  // namespace minite::cuda::tensor_core

@@ -80,6 +80,20 @@ bool built_for_this_card() {
   return attributes.ptxVersion >= 90 || compute_major() < 9;
 }
 
+// The two kernels give the same bits, so the choice may follow the rows and the card.
+template <typename Work>
+void multiply(const Work& work, int64_t typical_rows, Stream stream) {
+  // Large tiles pay once they are at least a quarter full and occupy most multiprocessors.
+  constexpr int64_t kFewRows = 32;
+  constexpr int64_t kOutputsPerMultiprocessor = 10'000;
+  if (typical_rows > kFewRows &&
+      work.rows * work.n > kOutputsPerMultiprocessor * multiprocessors()) {
+    multiply_many_rows(work, stream);
+  } else {
+    multiply_few_rows(work, typical_rows, stream);
+  }
+}
+
 class TensorCoreGemm final : public GemmBackend {
  public:
   std::string describe(LinearFormat) const override { return "BF16 tensor cores"; }
@@ -117,18 +131,17 @@ class TensorCoreGemm final : public GemmBackend {
     prepare_rows(args, Widened::kBf16, stream);
   }
 
-  // The two kernels give the same bits, so the choice may follow the rows and the card.
   void gemm(const GemmArgs& args, Stream stream) const override {
     if (args.rows == 0 || args.n == 0) return;
-    // Large tiles pay once they are at least a quarter full and occupy most multiprocessors.
-    constexpr int64_t kFewRows = 32;
-    constexpr int64_t kOutputsPerMultiprocessor = 10'000;
-    if (args.rows > kFewRows &&
-        args.rows * args.n > kOutputsPerMultiprocessor * multiprocessors()) {
-      multiply_many_rows(Product(args), stream);
-    } else {
-      multiply_few_rows(Product(args), stream);
-    }
+    multiply(Product(args), args.rows, stream);
+  }
+
+  void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
+    const GemmArgs& all = args.gemm;
+    if (all.rows == 0 || all.n == 0) return;
+    const GroupedProduct product(gather_operand(args, operand_bytes(all.format, 1, all.k), stream));
+    // Loads are uneven: a tile of twice the mean holds most experts' rows.
+    multiply(product, ceil_div(2 * all.rows, args.num_experts), stream);
   }
 };
 

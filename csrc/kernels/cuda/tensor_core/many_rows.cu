@@ -146,18 +146,20 @@ __device__ __forceinline__ void write_out(const Product& p, const Sums& totals, 
   }
 }
 
-template <typename Weights>
+template <typename Weights, typename Work>
 __global__ void __launch_bounds__(kThreads, 1)
-    many_rows(Product p, unsigned row_blocks, unsigned n_blocks) {
+    many_rows(const __grid_constant__ Work work, unsigned row_blocks, unsigned n_blocks) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Weights>*>(memory);
   const unsigned band_top = blockIdx.x / (kBandBlocks * n_blocks) * kBandBlocks;
   const unsigned in_band = blockIdx.x % (kBandBlocks * n_blocks);
   const unsigned band_height = min(row_blocks - band_top, unsigned{kBandBlocks});
-  const int64_t top = int64_t{band_top + in_band % band_height} * kSide;
   const int64_t left = int64_t{in_band / band_height} * kSide;
   release_dependents();
   wait_for_inputs();
+  int64_t top = 0;
+  const Product& p = work.template enter<kSide>(band_top + in_band % band_height, top);
+  if (top >= p.rows) return;
 
   // Commits a group even past the end, so that waiting can count groups.
   const auto fill = [&](int k_tile) {
@@ -190,11 +192,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   write_out(p, totals, Weights::Tile::kSumFactor, top, left, shared.out);
 }
 
-template <typename Weights>
-void launch_for(const Product& p, Stream stream) {
-  const auto row_blocks = static_cast<unsigned>(ceil_div(p.rows, kSide));
+template <typename Weights, typename Work>
+void launch_for(const Work& p, Stream stream) {
+  const unsigned row_blocks = p.row_blocks(kSide);
   const auto n_blocks = static_cast<unsigned>(ceil_div(p.n, kSide));
-  launch("gemm", many_rows<Weights>,
+  launch("gemm", many_rows<Weights, Work>,
          {.grid = row_blocks * n_blocks,
           .block = kThreads,
           .shared_bytes = sizeof(Shared<Weights>),
@@ -204,12 +206,16 @@ void launch_for(const Product& p, Stream stream) {
 
 }  // namespace
 
-void multiply_many_rows(const Product& product, Stream stream) {
-  if (product.format.weights == NumberFormat::kNvfp4) {
-    launch_for<PackedWeights>(product, stream);
+template <typename Work>
+void multiply_many_rows(const Work& work, Stream stream) {
+  if (work.format.weights == NumberFormat::kNvfp4) {
+    launch_for<PackedWeights>(work, stream);
   } else {
-    launch_for<PlainWeights>(product, stream);
+    launch_for<PlainWeights>(work, stream);
   }
 }
+
+template void multiply_many_rows(const Product&, Stream);
+template void multiply_many_rows(const GroupedProduct&, Stream);
 
 }  // namespace minite::cuda::tensor_core

@@ -11,6 +11,7 @@
 #include "kernels/cuda/collective.cuh"
 #include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/octet.cuh"
+#include "kernels/cuda/routing/expert_tile.cuh"
 
 namespace minite::cuda::tensor_core {
 
@@ -28,10 +29,11 @@ struct Product : GemmArgs {
 
   // The cut must not depend on the rows or the card. It gives the few-row kernel, which has a warp
   // for each segment of 16 weight rows, about as many warps as a large card holds.
-  explicit Product(const GemmArgs& args) : GemmArgs(args) {
+  explicit Product(const GemmArgs& args, int64_t matrices = 1) : GemmArgs(args) {
     constexpr int64_t kWarps = 2560;
     k_tiles = static_cast<int>(ceil_div(k, kTileK));
-    const auto wanted = std::clamp<int64_t>(kWarps / ceil_div(n, kTileN), 1, kMaxSegments);
+    const auto wanted =
+        std::clamp<int64_t>(kWarps / ceil_div(n * matrices, kTileN), 1, kMaxSegments);
     segment_tiles = std::max(ceil_div(k_tiles, wanted), 2);
     segments = ceil_div(k_tiles, segment_tiles);
   }
@@ -39,10 +41,55 @@ struct Product : GemmArgs {
   __device__ __forceinline__ const Bf16* activations() const {
     return static_cast<const Bf16*>(x.data);
   }
+
+  unsigned row_blocks(int block_rows) const {
+    return static_cast<unsigned>(ceil_div(rows, block_rows));
+  }
+
+  // The product that a block of rows belongs to, and in `top` the block's first row. The block is
+  // empty if that is not below the product's `rows`.
+  template <int kBlockRows>
+  __device__ __forceinline__ const Product& enter(unsigned row_block, int64_t& top) const {
+    top = int64_t{row_block} * kBlockRows;
+    return *this;
+  }
 };
 
-void multiply_few_rows(const Product& product, Stream stream);
-void multiply_many_rows(const Product& product, Stream stream);
+// One product for each expert, over contiguous rows.
+struct GroupedProduct : Product {
+  const int32_t* offsets;
+  int num_experts;
+  int64_t weight_stride;
+
+  // Even one token keeps several experts busy.
+  explicit GroupedProduct(const GroupedGemmArgs& args)
+      : Product(args.gemm, 8),
+        offsets(args.offsets),
+        num_experts(args.num_experts),
+        weight_stride(args.weight_stride) {}
+
+  unsigned row_blocks(int block_rows) const {
+    return static_cast<unsigned>(expert_slots(rows, num_experts, block_rows));
+  }
+
+  template <int kBlockRows>
+  __device__ __forceinline__ Product enter(unsigned row_block, int64_t& top) const {
+    wait_for_inputs();  // the offsets are one
+    const ExpertTile tile = find_expert_tile<kBlockRows>(offsets, num_experts, row_block);
+    Product own = *this;
+    own.rows = tile.end_row;
+    own.weight = static_cast<const uint8_t*>(weight) + tile.expert * weight_stride;
+    if (weight_multipliers != nullptr) own.weight_multipliers += tile.expert * n;
+    top = tile.first_row;
+    return own;
+  }
+};
+
+// `typical_rows` is how many rows share a weight.
+template <typename Work>
+void multiply_few_rows(const Work& work, int64_t typical_rows, Stream stream);
+template <typename Work>
+void multiply_many_rows(const Work& work, Stream stream);
 
 // A lane's share of half a weight tile.
 struct WeightFragment {
