@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <new>
+#include <memory>
 
 namespace minite::cpu {
 
@@ -11,16 +11,16 @@ inline constexpr int kCacheLine = 64;
 template <typename T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count)
-      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { ::operator delete(data_, kAlignment); }
+  // It aligns by hand because glibc's aligned allocation bypasses the thread's cache.
+  explicit Scratch(int64_t count) : bytes_(new uint8_t[count * sizeof(T) + kCacheLine - 1]) {
+    const uintptr_t padding = -reinterpret_cast<uintptr_t>(bytes_.get()) % kCacheLine;
+    data_ = reinterpret_cast<T*>(bytes_.get() + padding);
+  }
 
   [[nodiscard]] T* at(int64_t index = 0) const { return data_ + index; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
+  std::unique_ptr<uint8_t[]> bytes_;
   T* data_;
 };
 

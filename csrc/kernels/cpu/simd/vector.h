@@ -87,6 +87,7 @@ MINITE_SIMD void store(T* target, Floats values, int64_t count) {
 MINITE_SIMD void prefetch(const void* base, int64_t bytes_ahead) {
   __builtin_prefetch(
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes_ahead));
+  asm volatile("");  // or GCC deletes a loop that only prefetches
 }
 
 // Takes kWidth records of Fields words, and leaves field i of every record in vector i.

@@ -107,6 +107,12 @@ void decode_tasks(const DecodeArgs& args, int64_t begin, int64_t end) {
       continue;
     }
     const int32_t* pages = args.page_table + row * args.max_pages;
+    const auto fetch_tile = [&](int64_t first) {
+      for (const KvSide side : {KvSide::kKey, KvSide::kValue})
+        cache.prefetch_page(pages[first / kPageTokens], head, side,
+                            std::min<int64_t>(kPageTokens, position + 1 - first));
+    };
+    fetch_tile(0);
     const int64_t last_page = pages[position / kPageTokens];
     encode_token(input, cache, row, head, keys.at(),
                  cache.entry(last_page, head, KvSide::kKey, position),
@@ -116,6 +122,7 @@ void decode_tasks(const DecodeArgs& args, int64_t begin, int64_t end) {
     for (int64_t first = 0; first <= position; first += kPageTokens) {
       const int64_t page = pages[first / kPageTokens];
       const int64_t count = block.tile_keys(first);
+      if (const int64_t next = first + kPageTokens; next <= position) fetch_tile(next);
       block.add_tile(first, {cache.view(page, head, KvSide::kKey, count, keys.at()), dim},
                      {cache.view(page, head, KvSide::kValue, count, values.at()), dim});
     }

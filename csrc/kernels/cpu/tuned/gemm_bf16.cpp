@@ -11,7 +11,11 @@ namespace {
 
 constexpr int64_t kStep = int64_t{2} * kSumLanes;
 constexpr int kGroupColumns = 16;
-constexpr int kMostRows = 4;
+#ifdef MINITE_NATIVE_DOT_PAIRS
+constexpr int kMostRows = 6;
+#else
+constexpr int kMostRows = 4;  // split pairs take twice the registers
+#endif
 constexpr int64_t kPanelBytes = 192 << 10;  // activations that stay in L2 while the weights pass
 
 // Only `count` values exist: the last step is half empty when k is an odd multiple of 16.
@@ -27,11 +31,9 @@ MINITE_SIMD void add_step(const Bf16* x, const Bf16* weights, int64_t k, int64_t
                           Floats (&sums)[Rows][Columns]) {
   Words right[Columns];
 #pragma GCC unroll 8
-  for (int column = 0; column < Columns; ++column) {
+  for (int column = 0; column < Columns; ++column)
     right[column] = load_pairs(weights + column * k, count);
-    prefetch(weights + column * k, kGroupColumns * k * int64_t{sizeof(Bf16)});
-  }
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int row = 0; row < Rows; ++row) {
     const Words left = load_pairs(x + row * k, count);
 #pragma GCC unroll 8
@@ -47,6 +49,11 @@ void multiply_group(const GemmArgs& args, int64_t row, int64_t end, const Bf16* 
   constexpr int kColumns = Rows == 1 ? 8 : Rows == 2 ? 4 : kRegisters / 8;
   const int64_t k = args.k;
   const int64_t whole = k / kStep * kStep;
+  // The next group's weights are fetched in address order, evenly over this group's work.
+  constexpr int kLines = ceil_div(kColumns * sizeof(Words), kCacheLine);
+  const int64_t pace =
+      ceil_div(kColumns * sizeof(Words), kLines * std::max<int64_t>((end - row) / Rows, 1));
+  int64_t ahead = kGroupColumns * k * int64_t{sizeof(Bf16)};
   for (; row + Rows <= end; row += Rows) {
     const Bf16* x = static_cast<const Bf16*>(args.x.data) + row * k;
     Floats lanes[Rows][kGroupColumns * kSumVectors];
@@ -55,13 +62,15 @@ void multiply_group(const GemmArgs& args, int64_t row, int64_t end, const Bf16* 
         const Bf16* right = weights + column * k;
         const int64_t first = 2 * part * kWidth;
         Floats sums[Rows][kColumns] = {};
-        for (int64_t at = first; at < whole; at += kStep)
+        for (int64_t at = first; at < whole; at += kStep) {
+          for (int line = 0; line < kLines; ++line, ahead += pace) prefetch(weights, ahead);
           add_step(x + at, right + at, k, kStep, sums);
+        }
         if (whole < k) {
           const int64_t at = std::min(whole + first, k);
           add_step(x + at, right + at, k, k - at, sums);
         }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
         for (int i = 0; i < Rows * kColumns; ++i)
           lanes[i / kColumns][(column + i % kColumns) * kSumVectors + part] =
               sums[i / kColumns][i % kColumns];

@@ -33,6 +33,12 @@ class KvCache {
   [[nodiscard]] const Bf16* view(int64_t page, int head, KvSide side, int64_t count,
                                  Bf16* buffer) const;
 
+  // Starts to fetch what view() will read.
+  void prefetch_page(int64_t page, int head, KvSide side, int64_t count) const {
+    for (int64_t at = 0; at < count * entry_bytes_; at += kCacheLine)
+      prefetch(entry(page, head, side), at);
+  }
+
  private:
   AttentionShape shape_;
   uint8_t* pages_;
