@@ -101,15 +101,26 @@ TEST_P(Backward, fp8_casts_give_the_reference_bytes) {
   constexpr int64_t kPadded = 64;
   const Values x = awkward(kRows, kWidth, 11);
   const float amax = 7;
-  const auto run = [&](const Backend& backend) {
+  const auto run = [&](const Backend& backend, const int32_t* sources) {
     std::vector<uint8_t> bytes((kRows + kPadded) * kWidth, 0xFF);
     float multiplier = 0;
-    backend.backward.cast_fp8(
-        {kRows, kWidth, x.data(), &amax, &bytes[0], &bytes[kRows * kWidth], kPadded, &multiplier},
-        nullptr);
+    backend.backward.cast_fp8({kRows, kWidth, x.data(), &amax, &bytes[0], &bytes[kRows * kWidth],
+                               kPadded, &multiplier, sources},
+                              nullptr);
     return std::pair{bytes, multiplier};
   };
-  EXPECT_EQ(run(tuned()), run(reference()));
+  const auto in_order = run(tuned(), nullptr);
+  EXPECT_EQ(in_order, run(reference(), nullptr));
+
+  std::vector<int32_t> sources(kPadded, -1);
+  for (int32_t row = 0; row < kRows; ++row) sources[row * 7 % kPadded] = row;
+  const auto gathered = run(tuned(), sources.data());
+  EXPECT_EQ(gathered, run(reference(), sources.data()));
+  for (int64_t i = 0; i < kWidth * kPadded; ++i) {
+    const int64_t source = sources[i % kPadded];
+    ASSERT_EQ(gathered.first[kRows * kWidth + i],
+              source < 0 ? 0 : in_order.first[source * kWidth + i / kPadded]);
+  }
 }
 
 }  // namespace

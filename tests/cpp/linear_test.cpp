@@ -1,4 +1,6 @@
 // Quantising, the row-wise steps and the GEMMs.
+#include <cstring>
+
 #include "kernel_fixture.h"
 
 namespace minite::testing {
@@ -43,45 +45,78 @@ Quantized quantize(const Backend& backend, Matrix x, Rule rule, bool per_row, bo
   return out;
 }
 
-// A biased layer whose weights have block scales over the whole range, subnormals included.
+// The weights of `count` layers of one shape, with block scales over the whole range.
+class Weights {
+ public:
+  Weights(const Backend& backend, LinearFormat format, int64_t n, int64_t k, int count = 1)
+      : stride(backend.gemm.weight_bytes(format, n, k)), bytes_(count * stride) {
+    for (int i = 0; i < count; ++i) {
+      if (format.weights == NumberFormat::kBf16) {
+        std::memcpy(at(i), gaussian(n * k, 1 + i).data(), stride);
+        continue;
+      }
+      Quantized q =
+          quantize(backend, {n, k, awkward(n, k, 1 + i).data()}, format.rule, true, false);
+      backend.gemm.pack_weight({format, n, k, q.codes.data(), q.scales.data(), at(i)}, nullptr);
+      for (const float amax : q.amax) multipliers_.push_back(outer_multiplier(format.rule, amax));
+    }
+  }
+
+  [[nodiscard]] void* at(int index) const {
+    return static_cast<uint8_t*>(bytes_.data()) + index * stride;
+  }
+
+  [[nodiscard]] const float* multipliers(int64_t first = 0) const {
+    return multipliers_.empty() ? nullptr : &multipliers_[first];
+  }
+
+  const int64_t stride;
+
+ private:
+  Workspace bytes_;
+  std::vector<float> multipliers_;
+};
+
+class Activations {
+ public:
+  Activations(const Backend& backend, LinearFormat format, int64_t k, const Values& x,
+              const float* amax = nullptr)
+      : multipliers_(x.size() / k),
+        bytes_(backend.gemm.operand_bytes(format, std::ssize(multipliers_), k)) {
+    PrepareArgs prepare;
+    prepare.rows = std::ssize(multipliers_);
+    prepare.k = k;
+    prepare.x = x.data();
+    prepare.format = format;
+    prepare.amax = amax;
+    operand.data = bytes_.data();
+    if (format.activations == NumberFormat::kBf16) {
+      prepare.values = static_cast<Bf16*>(operand.data);
+    } else {
+      operand.multipliers = multipliers_.data();
+      prepare.operand = operand;
+    }
+    backend.gemm.prepare(prepare, nullptr);
+  }
+
+  Operand operand;
+
+ private:
+  std::vector<float> multipliers_;
+  Workspace bytes_;
+};
+
+// A layer with a bias.
 Values linear(const Backend& backend, LinearFormat format, Shape shape, const Values& x,
               const float* amax = nullptr) {
   const auto [rows, n, k] = shape;
-  const bool packs = format.weights == NumberFormat::kNvfp4;
-  const Values weight = packs ? awkward(n, k, 1) : gaussian(n * k, 1);
+  const Weights weights(backend, format, n, k);
+  const Activations input(backend, format, k, x, amax);
   const Values bias = gaussian(n, 2, 0.01F);
   Values out(rows * n, kNan);
-  GemmArgs args{format, rows, n, k, {}, weight.data(), nullptr, bias.data(), out.data()};
-
-  const Workspace packed(backend.gemm.weight_bytes(format, n, k));
-  std::vector<float> weight_multipliers;
-  if (packs) {
-    Quantized q = quantize(backend, {n, k, weight.data()}, format.rule, true, false);
-    backend.gemm.pack_weight({format, n, k, q.codes.data(), q.scales.data(), packed.data()},
-                             nullptr);
-    for (const float largest : q.amax)
-      weight_multipliers.push_back(outer_multiplier(format.rule, largest));
-    args.weight = packed.data();
-    args.weight_multipliers = weight_multipliers.data();
-  }
-
-  const Workspace operand(backend.gemm.operand_bytes(format, rows, k));
-  std::vector<float> multipliers(rows);
-  PrepareArgs prepare;
-  prepare.rows = rows;
-  prepare.k = k;
-  prepare.x = x.data();
-  prepare.format = format;
-  prepare.amax = amax;
-  args.x.data = operand.data();
-  if (format.activations == NumberFormat::kBf16) {
-    prepare.values = static_cast<Bf16*>(operand.data());
-  } else {
-    args.x.multipliers = multipliers.data();
-    prepare.operand = args.x;
-  }
-  backend.gemm.prepare(prepare, nullptr);
-  backend.gemm.gemm(args, nullptr);
+  backend.gemm.gemm({format, rows, n, k, input.operand, weights.at(0), weights.multipliers(),
+                     bias.data(), out.data()},
+                    nullptr);
   return out;
 }
 
@@ -216,6 +251,53 @@ TEST_P(Gemm, a_non_finite_row_spoils_only_itself) {
         const Values out = linear(tuned(), format, kShape, x, given);
         for (int64_t i = 0; i < std::ssize(out); ++i)
           ASSERT_EQ(std::isfinite(to_float(out[i])), i / kShape.n != 1) << i;
+      }
+    }
+  }
+}
+
+TEST_P(Gemm, a_grouped_row_has_the_bits_of_its_expert_alone) {
+  constexpr int64_t kN = 20;
+  constexpr int64_t kK = 48;
+  constexpr int64_t kRows = 110;
+  const Values x = awkward(kRows, kK, 15);
+  std::vector<int32_t> sources(kRows);
+  for (int32_t row = 0; row < kRows; ++row) sources[row] = row * 7 % 53;
+  // Experts without rows, one with all, and enough panels for each thread to take its own.
+  const std::vector<int32_t> spread{0, 0, 1, 3, 4, 5, 6, 8, 9, 10, 11, 11, 60, 61, 62, 110, 110};
+  for (const std::vector<int32_t>& offsets : {spread, {0, 0, 110, 110}}) {
+    const int experts = static_cast<int>(offsets.size()) - 1;
+    for (const LinearFormat format : {kBf16, kW4A4, kW4A8, kW4A16}) {
+      for (const int64_t tokens : {0, 53}) {
+        const auto run = [&](const Backend& backend) {
+          const Weights weights(backend, format, kN, kK, experts);
+          const Activations input(backend, format, kK, tokens > 0 ? slice(x, 0, tokens * kK) : x);
+          Values out(kRows * kN, kNan);
+          backend.gemm.grouped_gemm({{format, kRows, kN, kK, input.operand, weights.at(0),
+                                      weights.multipliers(), nullptr, out.data()},
+                                     experts,
+                                     weights.stride,
+                                     offsets.data(),
+                                     tokens > 0 ? sources.data() : nullptr,
+                                     tokens,
+                                     {}},
+                                    nullptr);
+          Values alone(kRows * kN);
+          for (int expert = 0; expert < experts; ++expert) {
+            for (int64_t row = offsets[expert]; row < offsets[expert + 1]; ++row) {
+              const int64_t source = tokens > 0 ? sources[row] : row;
+              const Activations one(backend, format, kK, slice(x, source * kK, kK));
+              backend.gemm.gemm({format, 1, kN, kK, one.operand, weights.at(expert),
+                                 weights.multipliers(expert * kN), nullptr, &alone[row * kN]},
+                                nullptr);
+            }
+          }
+          EXPECT_TRUE(same_bits(out, alone)) << backend.name;
+          return out;
+        };
+        const Values actual = run_everywhere(run);
+        const Values expected = run(reference());
+        EXPECT_TRUE(format.weights == NumberFormat::kBf16 || same_bits(actual, expected));
       }
     }
   }

@@ -12,10 +12,12 @@ constexpr int64_t kCyclesPerRange = 400'000;    // long jobs are cut finer, to e
 
 }  // namespace
 
+int64_t thread_count() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+
 void run_ranges(int64_t count, int64_t cycles_each, RangeFunction function, const void* context) {
   if (count <= 0) return;
   const int64_t cycles = count * cycles_each;
-  const int64_t threads = omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
+  const int64_t threads = thread_count();
   if (threads == 1 || count == 1 || cycles < kLeastCyclesToShare) {
     function(context, 0, count);
     return;

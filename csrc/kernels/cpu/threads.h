@@ -5,6 +5,9 @@
 
 namespace minite::cpu {
 
+// How many threads a loop that starts here may use.
+int64_t thread_count();
+
 using RangeFunction = void (*)(const void* context, int64_t begin, int64_t end);
 
 void run_ranges(int64_t count, int64_t cycles_each, RangeFunction function, const void* context);

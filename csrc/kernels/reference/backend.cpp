@@ -8,7 +8,8 @@ const Backend& reference_backend() {
                                reference::format_kernels(),
                                reference::attention_kernels(),
                                reference::token_kernels(),
-                               reference::backward_kernels()};
+                               reference::backward_kernels(),
+                               &reference::routing_kernels()};
   return backend;
 }
 

@@ -107,10 +107,11 @@ class Backward final : public BackwardKernels {
     const float encode = fp8_encode_scale(*args.amax);
     *args.multiplier = fp8_multiplier(*args.amax);
     if (args.transposed != nullptr) std::fill_n(args.transposed, args.k * args.padded_rows, 0);
-    for (int64_t row = 0; row < args.rows; ++row) {
-      for (int64_t i = 0; i < args.k; ++i) {
-        const uint8_t byte = encode_e4m3(to_float(args.x[row * args.k + i]) * encode);
-        if (args.plain != nullptr) args.plain[row * args.k + i] = byte;
+    for (int64_t row = 0; row < cast_rows(args); ++row) {
+      const int64_t source = cast_source(args, row);
+      for (int64_t i = 0; source >= 0 && i < args.k; ++i) {
+        const uint8_t byte = encode_e4m3(to_float(args.x[source * args.k + i]) * encode);
+        if (args.plain != nullptr) args.plain[source * args.k + i] = byte;
         if (args.transposed != nullptr) args.transposed[i * args.padded_rows + row] = byte;
       }
     }

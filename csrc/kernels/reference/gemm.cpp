@@ -140,9 +140,31 @@ class Gemm final : public GemmBackend {
       }
     }
   }
+
+  void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
+    const Operand& x = args.gemm.x;
+    for (int32_t expert = 0; expert < args.num_experts; ++expert) {
+      for (int64_t row = args.offsets[expert]; row < args.offsets[expert + 1]; ++row) {
+        const int64_t source = args.sources != nullptr ? args.sources[row] : row;
+        GemmArgs part = expert_gemm(args, expert, row, 1);
+        part.x = {static_cast<Bf16*>(x.data) + source * part.k,
+                  x.multipliers != nullptr ? x.multipliers + source : nullptr};
+        gemm(part, stream);
+      }
+    }
+  }
 };
 
 }  // namespace
+
+GemmArgs expert_gemm(const GroupedGemmArgs& args, int32_t expert, int64_t first_row, int64_t rows) {
+  GemmArgs part = args.gemm;
+  part.rows = rows;
+  part.weight = static_cast<const uint8_t*>(part.weight) + expert * args.weight_stride;
+  if (part.weight_multipliers != nullptr) part.weight_multipliers += expert * part.n;
+  part.out += first_row * part.n;
+  return part;
+}
 
 const GemmBackend& gemm_backend() {
   static const Gemm backend;

@@ -2,6 +2,7 @@
 
 #include "format/fp8.h"
 #include "kernels/cpu/tuned/quantize.h"
+#include "kernels/reference/families.h"
 
 MINITE_SIMD_BEGIN
 namespace {
@@ -73,11 +74,12 @@ void rotate_head_backward(const RotateBackwardArgs& args, int64_t row, int head,
 
 // Casts kBlockSize rows, from `first_row` on.
 void cast_band(const Fp8CastArgs& args, float encode, int64_t first_row) {
-  const int64_t rows = std::clamp<int64_t>(args.rows - first_row, 0, kBlockSize);
   for (int64_t column = 0; column < args.k; column += kWidth) {
     uint8_t bytes[kBlockSize][kWidth] = {};
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t at = (first_row + row) * args.k + column;
+    for (int64_t row = 0; row < kBlockSize; ++row) {
+      const int64_t source = reference::cast_source(args, first_row + row);
+      if (source < 0) continue;
+      const int64_t at = source * args.k + column;
       narrow_u8(bytes[row], e4m3_bytes(round_e4m3(load(args.x + at) * encode)));
       if (args.plain != nullptr) std::memcpy(args.plain + at, bytes[row], kWidth);
     }
@@ -122,10 +124,7 @@ class Backward final : public BackwardKernels {
         }
       }
     });
-    if (args.amax == nullptr) return;
-    float amax = 0;
-    format_kernels().amax({args.rows, 2 * k, args.grad_gate_up}, false, &amax, stream);
-    *args.amax = max_magnitude(*args.amax, amax);
+    raise_amax(args.amax, {args.rows, 2 * k, args.grad_gate_up}, stream);
   }
 
   void rotate(const RotateBackwardArgs& args, Stream /*stream*/) const override {
@@ -169,7 +168,7 @@ class Backward final : public BackwardKernels {
   void cast_fp8(const Fp8CastArgs& args, Stream /*stream*/) const override {
     const float encode = fp8_encode_scale(*args.amax);
     *args.multiplier = fp8_multiplier(*args.amax);
-    const int64_t rows = args.transposed != nullptr ? args.padded_rows : args.rows;
+    const int64_t rows = reference::cast_rows(args);
     parallel_for(ceil_div(rows, kBlockSize), kBlockSize * args.k, [&](int64_t begin, int64_t end) {
       for (int64_t band = begin; band < end; ++band) cast_band(args, encode, band * kBlockSize);
     });

@@ -13,6 +13,15 @@ const FormatKernels& format_kernels();
 const AttentionKernels& attention_kernels();
 const TokenKernels& token_kernels();
 const BackwardKernels& backward_kernels();
+const RoutingKernels& routing_kernels();
+
+// Does nothing if `amax` is null.
+MINITE_SIMD void raise_amax(float* amax, const Matrix& x, Stream stream) {
+  if (amax == nullptr) return;
+  float own = 0;
+  format_kernels().amax(x, false, &own, stream);
+  *amax = max_magnitude(*amax, own);
+}
 
 // `count` is a multiple of 16.
 MINITE_SIMD float inverse_rms(const Bf16* x, int64_t count, float epsilon) {

@@ -75,6 +75,10 @@ class Gemm final : public GemmBackend {
       gemm_w4a16(args);
     }
   }
+
+  void grouped_gemm(const GroupedGemmArgs& args, Stream /*stream*/) const override {
+    gemm_grouped(args);
+  }
 };
 
 }  // namespace

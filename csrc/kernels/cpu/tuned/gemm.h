@@ -51,5 +51,6 @@ void prepare_rows(const PrepareArgs& args);
 void gemm_w4a4(const GemmArgs& args);
 void gemm_w4a16(const GemmArgs& args);  // FP8 activations too
 void gemm_bf16(const GemmArgs& args);
+void gemm_grouped(const GroupedGemmArgs& args);
 
 MINITE_SIMD_END
