@@ -8,6 +8,9 @@ from torch import Tensor
 from minite._native import ops
 from minite.errors import InputError
 
+_TWO_ONES = 0x22
+_E4M3_ONE = 0x38
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -20,6 +23,14 @@ class Quantized:
     amax: Tensor
     """float32 [1], or one for each row."""
     rule: str
+
+    @property
+    def multiplier(self) -> Tensor:
+        """What turns code times block scale into a value; one for each amax."""
+        ones = self.codes.new_full((len(self.amax), 8), _TWO_ONES)
+        return ops.dequantize(ones, torch.full_like(ones[:, :1], _E4M3_ONE), self.amax, self.rule)[
+            :, 0
+        ]
 
     def dequantize(self) -> Tensor:
         """The float32 values that the codes stand for."""

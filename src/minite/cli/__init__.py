@@ -9,6 +9,8 @@ import sys
 
 import typer
 
+from minite.cli import bench
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -16,6 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(bench.bench)
+app.command()(bench.profile)
 
 
 @app.callback()

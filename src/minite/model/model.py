@@ -183,6 +183,11 @@ class Model(PackedModule):
             self.sync()
         return self._store
 
+    def release(self) -> None:
+        """Frees the packed store until it is next needed. The masters stay."""
+        self._need_masters("release its packed weights")
+        self._store = self._packed_from = None
+
     def calibrate(self, sequences: TokenLists, batch_tokens: int = 8192) -> None:
         """Sets the scales of `activation_outer=static` to the largest inputs seen in `sequences`."""
         store = self.packed()
@@ -210,8 +215,9 @@ class Model(PackedModule):
 
     @input_amax.setter
     def input_amax(self, scales: Mapping[str, float]) -> None:
+        store = self.packed() if self._store is None else self._store
         for name, amax in scales.items():
-            self._store.set_input_amax(name, amax)
+            store.set_input_amax(name, amax)
         self._input_amax.update(scales)
 
     def describe(self) -> str:
@@ -266,7 +272,7 @@ class Model(PackedModule):
     def _pack(self) -> None:
         if not self.has_masters:
             return
-        if self.device != self._store_device:
+        if self._store is None or self.device != self._store_device:
             self._allocate(self.device)
         for index in range(len(self._blocks)):
             self._store.pack(index, [whole(master) for master in self._block_masters(index)])

@@ -1,0 +1,107 @@
+"""`minite bench gemm`: the four matrix products of a decoder layer, with cold weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from minite._native import ops
+from minite.bench.clocks import copies_past_cache, kernel_side
+from minite.bench.race import Side, race
+from minite.bench.rows import Row, compare, relative_error
+from minite.bench.workbench import Workbench
+from minite.quantization import quantize
+from minite.recipe import Recipe
+
+# From an input and a weight: the weight as stored, and the product as a function of it.
+Product = tuple[Tensor, Callable[[Tensor], Tensor]]
+Method = Callable[[Tensor, Tensor], Product]
+
+
+def layer(bench: Workbench, rows: int) -> Iterator[Row]:
+    heads, kv_heads, head_dim = bench.heads
+    hidden, wide = bench.config.hidden_size, bench.config.intermediate_size
+    shapes = {
+        "qkv": ((heads + 2 * kv_heads) * head_dim, hidden),
+        "out": (hidden, heads * head_dim),
+        "gate_up": (2 * wide, hidden),
+        "down": (hidden, wide),
+    }
+    operands = {name: (bench.randn(rows, k), bench.randn(n, k)) for name, (n, k) in shapes.items()}
+    yield from _contest(bench, f"gemm {rows}", list(operands.values()))
+    if bench.each_gemm:
+        for name, pair in operands.items():
+            yield from _contest(bench, f"gemm {rows} {name}", [pair])
+
+
+def _contest(
+    bench: Workbench, case: str, operands: Sequence[tuple[Tensor, Tensor]]
+) -> Iterator[Row]:
+    side = partial(_side, operands=operands)
+    ours = {}
+    for name in bench.recipes or ["nvfp4"]:
+        recipe = Recipe.resolve(name)
+        if bench.on_gpu or recipe.activations == "bf16":
+            ours[name] = side(partial(_ours, recipe, False))
+        if recipe.activations != "bf16":
+            ours[f"{name}+quantising"] = side(partial(_ours, recipe, True))
+    bf16 = side(partial(_torch, torch.bfloat16))
+    if not bench.on_gpu:
+        baselines = [{"torch-bf16": bf16}, {"torch-fp32": side(partial(_torch, torch.float32))}]
+    else:
+        baselines = [{"cublas-bf16": bf16}]
+        if torch.cuda.get_device_capability(bench.device) >= (8, 9):
+            modes = {"cublas-fp8": False, "cublas-fp8-fast": True}
+            baselines.append({name: side(partial(_fp8, fast)) for name, fast in modes.items()})
+    return compare(case, *race(ours, baselines, bench.repeats))
+
+
+def _side(method: Method, operands: Sequence[tuple[Tensor, Tensor]]) -> Side:
+    products = [method(x, weight) for x, weight in operands]
+    (x, weight), (stored, multiply) = operands[0], products[0]
+    error = relative_error(multiply(stored)[:8], x[:8].float() @ weight.float().T)
+    num_bytes = sum(stored.nbytes for stored, _ in products)
+    flops = sum(2 * len(x) * weight.numel() for x, weight in operands)
+
+    def run(weights: Sequence[Tensor]) -> None:
+        for (_, multiply), stored in zip(products, weights, strict=True):
+            multiply(stored)
+
+    def details(seconds: float) -> dict[str, float]:
+        return {
+            "gb_per_s": num_bytes / seconds / 1e9,
+            "tflops": flops / seconds / 1e12,
+            "error": error,
+        }
+
+    copies = range(copies_past_cache(num_bytes, x.device))
+    calls = [partial(run, [stored.clone() for stored, _ in products]) for _ in copies]
+    return kernel_side(calls, x.device, details)
+
+
+def _ours(recipe: Recipe, quantising: bool, x: Tensor, weight: Tensor) -> Product:
+    fields = {key: getattr(recipe, key) for key in ("weights", "activations", "rule", "backend")}
+    n, k = weight.shape
+    stored, multipliers = weight, None
+    if recipe.weights == "nvfp4":
+        q = quantize(weight, outer="tensor", rule=recipe.rule)
+        stored = ops.pack_weight(q.codes, q.block_scales, fields)
+        multipliers = q.multiplier.repeat(n)
+    ready = ops.prepare(x, fields)
+
+    def multiply(stored: Tensor) -> Tensor:
+        data, row_multipliers, *_ = ops.prepare(x, fields) if quantising else ready
+        return ops.gemm(data, row_multipliers, stored, multipliers, k, fields)
+
+    return stored, multiply
+
+
+def _torch(dtype: torch.dtype, x: Tensor, weight: Tensor) -> Product:
+    return weight.to(dtype), partial(torch.nn.functional.linear, x.to(dtype))
+
+
+def _fp8(fast_accumulation: bool, x: Tensor, weight: Tensor) -> Product:
+    rows, one = x.to(torch.float8_e4m3fn), torch.ones((), device=x.device)
+    options = {"out_dtype": torch.bfloat16, "use_fast_accum": fast_accumulation}
+    return weight.to(rows.dtype), lambda w: torch._scaled_mm(rows, w.T, one, one, **options)

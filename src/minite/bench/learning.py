@@ -1,0 +1,183 @@
+"""`minite bench learner` and `minite bench step`."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from minite.bench import outside
+from minite.bench.clocks import seconds_for
+from minite.bench.race import Trial
+from minite.bench.rows import Row
+from minite.bench.sampling import SPARE_CACHE_TOKENS
+from minite.bench.workbench import BF16_ENGINES, Workbench
+from minite.errors import InputError
+from minite.model import Model
+from minite.recipe import Recipe
+from minite.sampler import Sampler
+from minite.training.batches import Rollout
+from minite.training.clock import timed
+from minite.training.learner import Learner
+from minite.training.optimizer import ClippedAdamW, OptimOptions
+
+FP8_BACKWARD = "nvfp4,backward=fp8"
+FASTEST = "nvfp4,kv_cache=fp8,backward=fp8"
+
+_COSINE_TOKENS = 2048
+
+
+def update(bench: Workbench, batch: int, length: int) -> Iterator[Row]:
+    """One update and the sync after it, on answers of `length` tokens to one-token prompts."""
+    rows = bench.random_tokens(batch, length + 1)
+    rollouts = fixed_rollouts(rows, bench)
+    recipes = bench.recipes or (["nvfp4", FP8_BACKWARD] if bench.on_gpu else ["nvfp4"])
+    cosines = {
+        recipe: {"gradient_cosine": _gradient_cosine(bench, recipe, rows[0])}
+        for recipe in recipes
+        if Recipe.resolve(recipe).backward == "fp8"
+    }
+    optimizer = make_optimizer(bench)
+    warm: set[object] = set()
+
+    def measure(key: object, work: Callable[[], object]) -> Trial:
+        if key not in warm:
+            work()
+            warm.add(key)
+        bench.reset_peak_memory()
+        seconds = seconds_for(work, bench.device)
+        return Trial(seconds, {"tokens_per_s": batch * length / seconds} | bench.peak_memory())
+
+    def trial(recipe: str) -> Trial:
+        model = bench.model(recipe)
+        learner = make_learner(bench, model, optimizer)
+        seconds, details = measure(recipe, lambda: update_and_sync(learner, rollouts))
+        return Trial(seconds, {**details, **cosines.get(recipe, {}), **_storage(model)})
+
+    def transformers_trial(dtype: torch.dtype) -> Trial:
+        model = outside.transformers_model(bench, dtype)
+        ids = torch.tensor(rows, device=bench.device)
+        return measure(dtype, lambda: outside.update(bench, model, ids, optimizer))
+
+    baselines = [*BF16_ENGINES] if bench.on_gpu else []
+    if batch > 1 or not bench.on_gpu:
+        baselines.append("transformers")
+    case = f"learner {batch}x{length}"
+    return bench.contest(case, trial, recipes, baselines, transformers_trial)
+
+
+@dataclass
+class Step:
+    """Rollout, update and sync, on answers of seeded lengths with non-zero advantages."""
+
+    bench: Workbench
+    prompts: int
+    answers: int
+    prompt_length: int
+    shortest: int
+    longest: int
+
+    def __post_init__(self) -> None:
+        if self.shortest > self.longest:
+            raise InputError(
+                f"answers cannot be from {self.shortest} to {self.longest} tokens long"
+            )
+        draws = random.Random(0)
+        count = self.prompts * self.answers
+        self._lengths = [draws.randint(self.shortest, self.longest) for _ in range(count)]
+        self._prompts = self.bench.random_tokens(self.prompts, self.prompt_length)
+        self._optimizer = make_optimizer(self.bench)
+
+    def prepare(self, recipe: str) -> Callable[[bool], dict[str, float]]:
+        """A function that runs the step and returns its metrics. Given True, it warms up instead,
+        on short answers that pass through the same batch sizes."""
+        model = self.bench.model(recipe)
+        learner = make_learner(self.bench, model, self._optimizer)
+        own_tokens = sum(length + SPARE_CACHE_TOKENS for length in self._lengths)
+        sampler = Sampler(model, cache_tokens=self.prompts * self.prompt_length + own_tokens)
+
+        def run(warm_up: bool) -> dict[str, float]:
+            lengths = [1 + length // 32 for length in self._lengths] if warm_up else self._lengths
+            metrics: dict[str, float] = {}
+            with timed(metrics, "rollout", model.device):
+                done = sampler.generate(self._prompts, self.answers, lengths, ignore_eos=True)
+                sampler.release()
+            rollouts = [
+                Rollout(self._prompts[i // self.answers], one.tokens, one.log_probs, (-1.0) ** i)
+                for i, one in enumerate(done[: self.answers] if warm_up else done)
+            ]
+            return metrics | update_and_sync(learner, rollouts)
+
+        return run
+
+
+def step(bench: Workbench, *sizes: int) -> Iterator[Row]:
+    work = Step(bench, *sizes)
+
+    def trial(recipe: str) -> Trial:
+        run = work.prepare(recipe)
+        run(True)
+        bench.reset_peak_memory()
+        metrics: dict[str, float] = {}
+        seconds = seconds_for(lambda: metrics.update(run(False)), bench.device)
+        keys = ("time_rollout", "time_update", "time_sync", "gap_max_abs")
+        details = {key: metrics[key] for key in keys} | {
+            "sync_share": metrics["time_sync"] / seconds
+        }
+        return Trial(seconds, details | bench.peak_memory())
+
+    recipes = [FASTEST, "nvfp4"] if bench.on_gpu else ["nvfp4"]
+    return bench.contest("step {}x{}x{}+{}-{}".format(*sizes), trial, recipes)
+
+
+def fixed_rollouts(rows: Sequence[list[int]], bench: Workbench) -> list[Rollout]:
+    uniform = torch.full((len(rows[0]) - 1,), -math.log(bench.config.vocab_size))
+    return [Rollout(row[:1], row[1:], uniform, (-1.0) ** i) for i, row in enumerate(rows)]
+
+
+def make_optimizer(bench: Workbench) -> ClippedAdamW:
+    """One for all sides, as they share the masters."""
+    return ClippedAdamW(bench.masters.parameters(), OptimOptions(offload=bench.offload))
+
+
+def make_learner(bench: Workbench, model: Model, optimizer: ClippedAdamW) -> Learner:
+    model.zero_grad()  # A trial that ran out of memory may have left some.
+    learner = Learner(model, micro_batch_tokens=bench.micro_batch_tokens, aligned=True)
+    learner.optimizer = optimizer
+    return learner
+
+
+def update_and_sync(learner: Learner, rollouts: Sequence[Rollout]) -> dict[str, float]:
+    metrics = learner.update(rollouts)
+    if not metrics["updated"]:
+        raise RuntimeError(f"the optimiser step was skipped, so the timing is void: {metrics}")
+    with timed(metrics, "sync", learner.device):
+        learner.model.sync()
+    return metrics
+
+
+def _storage(model: Model) -> dict[str, float]:
+    memory = model.memory()
+    if not memory["packed_elements"]:
+        return {}
+    return {
+        "packed_bits": 8 * memory["packed_bytes"] / memory["packed_elements"],
+        "learner_copies_gib": memory["learner_copy_bytes"] / 2**30,
+    }
+
+
+def _gradient_cosine(bench: Workbench, recipe: str, tokens: list[int]) -> float:
+    """Between the recipe's gradient and that of the same recipe with a BF16 backward pass."""
+
+    def gradients(name: str) -> list[torch.Tensor]:
+        model = bench.model(name)
+        model.log_probs([tokens[:1]], [tokens[1 : _COSINE_TOKENS + 1]])[0].mean().backward()
+        result = [p.grad for p in model.parameters() if p.grad is not None]
+        model.zero_grad()
+        return result
+
+    pairs = zip(gradients(recipe), gradients(f"{recipe},backward=bf16"), strict=True)
+    sums = [torch.stack([(a * b).sum(), (a * a).sum(), (b * b).sum()]) for a, b in pairs]
+    dot, ours, exact = torch.stack(sums).double().sum(0).tolist()
+    return dot / math.sqrt(ours * exact)

@@ -1,0 +1,24 @@
+"""Options and output that several commands share."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from minite.data.json_values import json_safe
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if there is one.")]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(json_safe(value), indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Plain columns, which survive a pipe or a narrow terminal uncut."""
+    cells = [header, *([f"{v:.4g}" if isinstance(v, float) else str(v) for v in r] for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
