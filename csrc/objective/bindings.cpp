@@ -49,19 +49,27 @@ at::Tensor normalizers_op(const at::Tensor& old_log_probs, const at::Tensor& sam
                           read_options(names, numbers));
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> policy_loss_op(
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> policy_loss_op(
     const at::Tensor& log_probs, const at::Tensor& old_log_probs,
     const at::Tensor& sampler_log_probs, const at::Tensor& advantages, const at::Tensor& mask,
     const Names& names, const Numbers& numbers, const std::optional<at::Tensor>& normalizers) {
   const Loss result = policy_loss(log_probs, {old_log_probs, sampler_log_probs, advantages, mask},
                                   read_options(names, numbers), normalizers);
-  return {result.loss, result.clipped_tokens, result.gated_tokens};
+  return {result.loss, result.clipped_tokens, result.gated_tokens, result.repaired_segments};
 }
 
-Numbers gap_statistics_op(const at::Tensor& learner_log_probs,
-                          const at::Tensor& sampler_log_probs) {
+at::Tensor token_weights_op(const at::Tensor& old_log_probs, const at::Tensor& sampler_log_probs,
+                            const at::Tensor& advantages, const at::Tensor& mask,
+                            const Names& names, const Numbers& numbers) {
+  return token_weights({old_log_probs, sampler_log_probs, advantages, mask},
+                       read_options(names, numbers));
+}
+
+Numbers gap_statistics_op(const at::Tensor& gap, const std::optional<at::Tensor>& mask,
+                          const at::Tensor& lengths, const at::Tensor& advantages,
+                          std::optional<double> tail_threshold) {
   Numbers figures;
-  for (const auto& [name, value] : gap_statistics(learner_log_probs, sampler_log_probs)) {
+  for (const auto& [name, value] : gap_statistics({gap, mask, lengths, advantages}, tail_threshold)) {
     figures.insert(name, value);
   }
   return figures;
@@ -73,6 +81,8 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
   library.def("group_advantages", &group_advantages);
   library.def("loss_normalizers", &normalizers_op);
   library.def("policy_loss", &policy_loss_op);
+  library.def("token_weights", &token_weights_op);
+  library.def("kl_penalty", &kl_penalty);
   library.def("gap_statistics", &gap_statistics_op);
 }
 

@@ -60,6 +60,8 @@ class Batch {
                       count_segments(valid_, options_.repair_segment).to(at::kDouble)});
   }
 
+  [[nodiscard]] at::Tensor token_weights() const { return correct(weights_); }
+
   [[nodiscard]] Loss loss(const at::Tensor& log_probs, const at::Tensor& normalizers) const {
     const at::Tensor live = wipe(log_probs);
     const Level level = options_.ratio == Ratio::kGspo ? Level::kGeometric : Level::kToken;
@@ -67,19 +69,21 @@ class Batch {
     const at::Tensor bounded = ratio.detach().clamp(options_.clip.low, options_.clip.high);
     const at::Tensor clipped = bounded.sub(ratio.detach()).mul(advantages_).lt(0);
     const at::Tensor terms =
-        bounded.where(clipped, ratio).mul(correct(weights_).mul(advantages_.neg()));
+        bounded.where(clipped, ratio).mul(token_weights().mul(advantages_.neg()));
 
     const at::Tensor divisors = nonzero(normalizers.to(valid_.device(), dtype_));
     at::Tensor loss =
         options_.reduction == Reduction::kToken
             ? terms.sum().div(divisors[kTokenWeight])
             : terms.sum(1).div(nonzero(weights_.sum(1))).sum().div(divisors[kResponses]);
+    at::Tensor repaired = lengths_.new_zeros({});
     if (is_triage() && options_.repair_weight != 0) {
-      const at::Tensor penalty =
-          repair_penalty(live.sub(sampler_), advantages_, valid_, options_.repair_segment);
-      loss = loss.add(penalty.div(divisors[kRepairSegments]), options_.repair_weight);
+      const at::Tensor penalties =
+          repair_penalties(live.sub(sampler_), advantages_, valid_, options_.repair_segment);
+      loss = loss.add(penalties.sum().div(divisors[kRepairSegments]), options_.repair_weight);
+      repaired = penalties.gt(0).sum();
     }
-    return {loss, clipped.logical_and(valid_).sum(), weights_.lt(1).logical_and(valid_).sum()};
+    return {loss, clipped.logical_and(valid_).sum(), weights_.lt(1).logical_and(valid_).sum(), repaired};
   }
 
  private:
@@ -130,6 +134,19 @@ class Batch {
 at::Tensor loss_normalizers(const Rollouts& rollouts, const LossOptions& options) {
   check(rollouts, options);
   return Batch(rollouts, options, rollouts.old_log_probs.scalar_type()).normalizers();
+}
+
+at::Tensor token_weights(const Rollouts& rollouts, const LossOptions& options) {
+  check(rollouts, options);
+  return Batch(rollouts, options, rollouts.old_log_probs.scalar_type()).token_weights();
+}
+
+at::Tensor kl_penalty(const at::Tensor& log_probs, const at::Tensor& reference_log_probs) {
+  TORCH_CHECK_VALUE(log_probs.sizes() == reference_log_probs.sizes(),
+                    "kl_penalty: both sides must have one shape, got ", log_probs.sizes(), " and ",
+                    reference_log_probs.sizes());
+  const at::Tensor log_ratio = reference_log_probs.detach().sub(log_probs).clamp_max(kMaxLogRatio);
+  return log_ratio.expm1().sub(log_ratio);
 }
 
 Loss policy_loss(const at::Tensor& log_probs, const Rollouts& rollouts, const LossOptions& options,

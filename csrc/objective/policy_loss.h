@@ -52,11 +52,19 @@ struct Loss {
   at::Tensor loss;
   at::Tensor clipped_tokens;
   at::Tensor gated_tokens;
+  at::Tensor repaired_segments;
 };
 
 // The loss's three divisors, as float64: token weight, non-empty responses and repair segments.
 // Those of micro-batches, or of ranks, add up to those of the whole update.
 at::Tensor loss_normalizers(const Rollouts& rollouts, const LossOptions& options);
+
+// What the correction multiplies each token's loss by, TRIAGE's gate included; 0 at padding.
+at::Tensor token_weights(const Rollouts& rollouts, const LossOptions& options);
+
+// Each token's estimate of the KL divergence from the policy to a reference, e^x - x - 1 with
+// x = reference - policy. It is never negative. Only `log_probs` gets a gradient.
+at::Tensor kl_penalty(const at::Tensor& log_probs, const at::Tensor& reference_log_probs);
 
 // Given the whole update's `normalizers`, the losses of its micro-batches add up to its loss.
 Loss policy_loss(const at::Tensor& log_probs, const Rollouts& rollouts, const LossOptions& options,

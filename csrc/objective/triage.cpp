@@ -55,7 +55,7 @@ at::Tensor gate_weights(const at::Tensor& gap, const at::Tensor& advantages,
   return by_token.where(gap.lt(0).logical_and(advantages.lt(0)), valid.to(gap.scalar_type()));
 }
 
-at::Tensor repair_penalty(const at::Tensor& live_gap, const at::Tensor& advantages,
+at::Tensor repair_penalties(const at::Tensor& live_gap, const at::Tensor& advantages,
                           const at::Tensor& valid, int64_t segment) {
   // An empty segment has mean 0, which is inside the margin and costs nothing.
   const at::Tensor squared_excess =
@@ -63,7 +63,7 @@ at::Tensor repair_penalty(const at::Tensor& live_gap, const at::Tensor& advantag
   // The pseudo-Huber b^2 (sqrt(1 + q^2 / b^2) - 1), in a form that does not cancel for small q.
   const at::Tensor penalty =
       squared_excess.div(squared_excess.div(kRepairBetaSquared).add(1).sqrt().add(1));
-  return penalty.where(advantages.gt(0), 0).sum();
+  return penalty.where(advantages.gt(0), 0);
 }
 
 at::Tensor count_segments(const at::Tensor& valid, int64_t segment) {

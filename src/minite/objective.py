@@ -1,6 +1,8 @@
 """Advantages, policy losses and gap statistics. docs/losses.md has the formulas."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -60,11 +62,12 @@ class LossOptions:
 
 
 class PolicyLoss(NamedTuple):
-    """Scalar tensors: the loss, and how many tokens the PPO clip and TRIAGE's gate acted on."""
+    """Scalar tensors: the loss, and what the PPO clip and TRIAGE's gate and repair acted on."""
 
     loss: Tensor
     clipped_tokens: Tensor
     gated_tokens: Tensor
+    repaired_segments: Tensor
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -116,9 +119,48 @@ def loss_normalizers(
     )
 
 
-def gap_statistics(learner_log_probs: Tensor, sampler_log_probs: Tensor) -> dict[str, float]:
-    """Figures on learner minus sampler, from two vectors with one log-prob for each token."""
-    figures = torch.ops.minite.gap_statistics(learner_log_probs, sampler_log_probs)
+def token_weights(
+    old_log_probs: Tensor,
+    sampler_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    options: LossOptions,
+) -> Tensor:
+    """What the correction multiplies each token's loss by, TRIAGE's gate included."""
+    return torch.ops.minite.token_weights(
+        old_log_probs, sampler_log_probs, advantages, mask, *options._for_native()
+    )
+
+
+def kl_penalty(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+    """Each token's estimate of the KL divergence from the policy to the reference."""
+    return torch.ops.minite.kl_penalty(log_probs, reference_log_probs)
+
+
+def gap_statistics(
+    gap: Tensor,
+    lengths: Sequence[int] | None = None,
+    advantages: Sequence[float] | None = None,
+    *,
+    mask: Tensor | None = None,
+    tail_threshold: float | None = None,
+) -> dict[str, float]:
+    """The figures of docs/diagnosis.md, from each token's learner minus sampler log-prob.
+
+    `gap` holds responses of `lengths` tokens, end to end. The quadrants and the tail need each
+    response's advantage, and are left out without.
+    """
+    lengths = [gap.numel()] if lengths is None else lengths
+    weights = [0.0] * len(lengths) if advantages is None else advantages
+    figures = torch.ops.minite.gap_statistics(
+        gap,
+        mask,
+        torch.as_tensor(lengths, dtype=torch.int64),
+        torch.as_tensor(weights, dtype=torch.float64),
+        tail_threshold,
+    )
+    if advantages is None:
+        figures = dict(takewhile(lambda item: item[0] != "q1", figures.items()))
     return figures | {"tokens": int(figures["tokens"])}
 
 
