@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import conformance
@@ -104,6 +105,64 @@ def tiny_folder(tmp_path_factory):
         return write(json.dumps({key: value for key, value in config.items() if value is not None}))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tiny_folder, tmp_path_factory):
+    """The folder of a small random model with a chat template, and one token for each byte."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    names = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
+        "{% if add_generation_prompt %}bot:{{ 'hm' if enable_thinking }}{% endif %}"
+    )
+    folder = tmp_path_factory.mktemp("chat")
+    shutil.copytree(tiny_folder(vocab_size=len(names)), folder, dirs_exist_ok=True)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny_run(tiny_chat, tmp_path):
+    """Settings for a short run in `tmp_path / "run"` that rewards small letters."""
+    rows = [json.dumps({"prompt": f"{i}+{i}=", "label": f"= {2 * i}"}) for i in range(12)]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(rows) + "\n")
+    (tmp_path / "reward.py").write_text(
+        "def letters(prompts, completions, labels):\n"
+        "    return [sum('a' <= c <= 'z' for c in text) / 4 for text in completions]\n"
+        "def too_few(prompts, completions, labels):\n"
+        "    return [0]\n"
+    )
+    return [
+        f"out={tmp_path}/run",
+        f"model.path={tiny_chat}",
+        f"data.path={tmp_path}/prompts.jsonl",
+        f"reward={tmp_path}/reward.py:letters",
+        *("device=cpu", "steps=2", "optim.lr=3e-3", "log.tensorboard=false"),
+        *("rollout.prompts=4", "rollout.n=4", "rollout.max_new_tokens=4"),
+    ]
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """`cli(*arguments)` runs the command in this process: exit status, stdout and stderr."""
+    from minite.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["minite", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return (ending.value.code or 0, *capsys.readouterr())
+
+    return run
 
 
 def _random_weights(config):

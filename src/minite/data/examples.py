@@ -1,5 +1,7 @@
 """Picks a prompt and a label out of each record of a data file."""
 
+import ast
+import contextlib
 import hashlib
 import json
 import math
@@ -9,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from minite.data.hub import is_dataset, read_dataset
 from minite.data.records import fold, read_records
 from minite.data.text import require_file
 from minite.errors import InputError, suggest
@@ -17,6 +20,7 @@ PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "final_answer", "answer", "ground_truth")
 
 _PLACEHOLDER = re.compile(r"(?<!\\boxed)\{([A-Za-z_][\w. -]*)\}")
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _fold = lru_cache(maxsize=1024)(fold)
 
 Messages = list[dict[str, Any]]
@@ -25,6 +29,8 @@ Messages = list[dict[str, Any]]
 @dataclass(frozen=True)
 class DataOptions:
     path: str = ""
+    subset: str | None = None
+    split: str | None = None
     prompt_key: str | None = None
     label_key: str | None = None
     prompt_template: str | None = None
@@ -38,6 +44,7 @@ class Example(NamedTuple):
     prompt: str | Messages
     label: str
     where: str
+    record: dict[str, Any] | None = None
 
     @property
     def text(self) -> str:
@@ -48,18 +55,26 @@ class Example(NamedTuple):
         return (asked or self.prompt)[-1]["content"]
 
 
-def load_examples(options: DataOptions, *, need_labels: bool) -> list[Example]:
-    """Reads and checks the whole file. Where there are no labels and none are needed, each is ""."""
-    path = require_file(options.path, "data file")
-    template = options.prompt_template
+def load_examples(
+    options: DataOptions, *, need_labels: bool, keep_records: bool = False
+) -> list[Example]:
+    """Reads and checks the whole file. If it has no labels and none are needed, each is ""."""
+    path = options.path
+    template = options.prompt_template or None
     prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
     label_keys = [options.label_key] if options.label_key else LABEL_KEYS
     prompt_key = label_key = None
     examples: list[Example] = []
     hints = [*prompt_keys, *label_keys, *_PLACEHOLDER.findall(template or "")]
-    for where, record in read_records(path, hints):
+    if is_dataset(path):
+        records = read_dataset(path, options.subset, options.split or "train")
+    else:
+        records = read_records(require_file(path, "data file"), hints)
+    for where, record in records:
         try:
             if not examples:
+                if not (template or options.prompt_key):
+                    template = _default_template(record)
                 prompt_key = None if template else _choose(record, prompt_keys, "data.prompt_key")
                 required = need_labels or options.label_key is not None
                 label_key = _choose(record, label_keys, "data.label_key" if required else None)
@@ -67,7 +82,7 @@ def load_examples(options: DataOptions, *, need_labels: bool) -> list[Example]:
             label = _label(record, label_key, need_labels) if label_key else ""
         except InputError as error:
             raise InputError(f"{path}, {where}: {error}") from None
-        examples.append(Example(prompt, label, where))
+        examples.append(Example(prompt, label, where, record if keep_records else None))
     if not examples:
         raise InputError(f"the data file {path} has no records")
     return examples
@@ -95,6 +110,14 @@ def _find(record: Any, key: str) -> Any:
             return value
     head, dot, rest = key.partition(".")
     return _find(_find(record, head), rest) if dot else None
+
+
+def _default_template(record: dict[str, Any]) -> str | None:
+    """SVAMP and ASDiv keep a problem in two columns, and its question alone has no answer."""
+    is_split = _find(record, "prompt") is None and all(
+        _find(record, k) for k in ("body", "question")
+    )
+    return "{body} {question}" if is_split else None
 
 
 def _keys(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
@@ -148,6 +171,8 @@ def _fill(template: str, record: dict[str, Any]) -> str:
 
 def _prompt(record: dict[str, Any], key: str) -> str | Messages:
     value = _require(record, key)
+    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+        value = _parse_chat(value)
     if isinstance(value, str) and value.strip():
         return value
     if isinstance(value, list) and value and all(_is_message(item) for item in value):
@@ -155,6 +180,14 @@ def _prompt(record: dict[str, Any], key: str) -> str | Messages:
     raise InputError(
         f"'{key}' must be text, or a list of messages with a role and content, got {value!r:.60}"
     )
+
+
+def _parse_chat(text: str) -> Any:
+    """A table has no lists, so its chats are JSON, or Python's syntax if pandas wrote them."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)
+    return text
 
 
 def _is_message(item: Any) -> bool:

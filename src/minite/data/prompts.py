@@ -73,17 +73,32 @@ class Prompts:
             )
         return tokens
 
-    def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
-        return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in responses]
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def stop_tokens(self, extra: Sequence[int | str] = ()) -> list[int]:
-        """The tokenizer's end-of-text id, and the ids of `extra`, given as ids or as text."""
-        ids = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        for stop in extra:
-            if isinstance(stop, int):
-                ids.append(stop)
-                continue
-            tokens = self._tokenizer.encode(stop, add_special_tokens=False)
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. A character that spans several tokens goes to the last of them."""
+        pieces, context, start = [], 0, 0
+        for end in range(1, len(tokens) + 1):
+            # Decoding after the previous piece keeps spaces that a tokenizer drops at the start.
+            known = self._tokenizer.decode(tokens[context:start])
+            text = self._tokenizer.decode(tokens[context:end])
+            unfinished = text.endswith("\ufffd") and end < len(tokens) and end - start < 4
+            pieces.append("" if unfinished else text[len(known) :])
+            if not unfinished:
+                context, start = start, end
+        return pieces
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The tokenizer's end-of-text id, which a model's config may lack."""
+        return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+
+    def token_ids(self, stop_tokens: Sequence[int | str]) -> list[int]:
+        ids: list[int] = []
+        for stop in stop_tokens:
+            is_id = isinstance(stop, int)
+            tokens = [stop] if is_id else self._tokenizer.encode(stop, add_special_tokens=False)
             if len(tokens) != 1:
                 raise InputError(f"the stop token {stop!r} is {len(tokens)} tokens, not one")
             ids += tokens

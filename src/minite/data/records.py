@@ -14,7 +14,8 @@ from minite.errors import InputError
 # Where a record is, as "line 7" or "record 7", and the record.
 Located = tuple[str, dict[str, Any]]
 
-_MAX_CELL_CHARS = 1 << 26
+MAX_RECORD_CHARS = 1 << 26
+MAX_DOCUMENT_CHARS = 1 << 30
 _MAX_LINES_ABOVE_HEADER = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
@@ -68,13 +69,21 @@ def _read_json(path: Path, text: TextIO) -> Iterator[Located]:
 def _json_values(path: Path, text: TextIO) -> Iterator[tuple[int, Any]]:
     """Top-level values with their lines. The file streams for as long as each line is one value."""
     decoder = json.JSONDecoder(strict=False)
-    for line, content in enumerate(text, 1):
+    for line, content in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
         if content.isspace():
             continue
+        if len(content) == MAX_RECORD_CHARS and not content.lstrip().startswith("["):
+            raise _too_long(path, line)
         try:
             value = decoder.decode(content)
         except (ValueError, RecursionError):
-            yield from _spread_json_values(path, content + text.read(), line, decoder)
+            content += text.read(MAX_DOCUMENT_CHARS)
+            if len(content) > MAX_DOCUMENT_CHARS:
+                raise InputError(
+                    f"{path}, line {line}: not one whole JSON value. A file of more than "
+                    f"{MAX_DOCUMENT_CHARS:,} characters must have one record on each line."
+                ) from None
+            yield from _spread_json_values(path, content, line, decoder)
             return
         yield line, value
 
@@ -99,10 +108,11 @@ def _spread_json_values(
 
 
 def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
-    csv.field_size_limit(_MAX_CELL_CHARS)
-    top = list(itertools.islice(text, _MAX_LINES_ABOVE_HEADER + 1))
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    bounded = _bounded_lines(path, text)
+    top = list(itertools.islice(bounded, _MAX_LINES_ABOVE_HEADER + 1))
     skipped, delimiter = _find_header(top, hints)
-    lines = itertools.chain(top[skipped:], text)
+    lines = itertools.chain(top[skipped:], bounded)
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
@@ -119,6 +129,19 @@ def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: not valid CSV ({error})") from error
+
+
+def _bounded_lines(path: Path, text: TextIO) -> Iterator[str]:
+    for line, content in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
+        if len(content) == MAX_RECORD_CHARS:
+            raise _too_long(path, line)
+        yield content
+
+
+def _too_long(path: Path, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}: a record must be under {MAX_RECORD_CHARS:,} characters"
+    )
 
 
 def _find_header(lines: list[str], hints: set[str]) -> tuple[int, str]:
