@@ -1,109 +1,117 @@
-"""Reward functions: `f(prompts, completions, labels) -> list[float]`, on strings."""
+"""Rewards, under a time limit. docs/rewards.md describes the built-in ones and users' own."""
 
-import importlib
-import importlib.util
-import math
+import contextlib
+import os
+import signal
+import subprocess
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from collections.abc import Mapping, Sequence
+from multiprocessing import Pipe
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
-from minite.data.text import require_file
-from minite.errors import InputError, suggest
-from minite.rewards.math_checker import MathChecker
+from minite.errors import InputError
+from minite.rewards.answers import Answer
+from minite.rewards.functions import BUILT_IN
 
-BUILT_IN = ("math", "exact")
+__all__ = ["BUILT_IN", "Answer", "Reward"]
 
-
-def exact(prompts: Sequence[str], completions: Sequence[str], labels: Sequence[str]) -> list[float]:
-    """1 for a completion that is the label, white space at either end aside."""
-    return [float(c.strip() == label.strip()) for c, label in zip(completions, labels, strict=True)]
+MATH_SECONDS = 5.0
+FUNCTION_SECONDS = 60.0
 
 
 class Reward:
-    """The reward called `name`, with its results checked. Close it when done.
+    """The reward called `name`: a built-in, `file.py:function` or `package.module:function`.
 
-    `name` is a built-in, `file.py:function` or `package.module:function`. `time_limit` is the
-    seconds that `math` may spend on one answer.
+    `time_limit` is CPU seconds for one answer under `math`, and otherwise wall-clock seconds for
+    one call. `settings` are what a slime function gets as `args`. Any thread may call it. Close it
+    when done.
     """
 
-    def __init__(self, name: str, time_limit: float = 5.0) -> None:
+    def __init__(
+        self, name: str, time_limit: float | None = None, settings: Mapping[str, Any] | None = None
+    ) -> None:
         self._name = name
-        self._checker = MathChecker(time_limit) if name == "math" else None
-        self._function: Callable[..., Any] = self._checker or _load_function(name)
-
-    @property
-    def num_timeouts(self) -> int:
+        self._is_math = name == "math"
+        self._time_limit = time_limit or (MATH_SECONDS if self._is_math else FUNCTION_SECONDS)
+        self._settings = dict(settings or {})
+        self._lock = threading.Lock()
+        self._worker: subprocess.Popen[bytes] | None = None
+        self.num_timeouts = 0
         """How many answers so far scored 0 because their check ran into a limit."""
-        return self._checker.num_timeouts if self._checker else 0
+        self.needs_records: bool = self._start()
+        """Whether the function reads other columns than the prompt and the label."""
 
-    def __call__(
-        self, prompts: Sequence[str], completions: Sequence[str], labels: Sequence[str]
-    ) -> list[float]:
-        try:
-            result = self._function(list(prompts), list(completions), list(labels))
-            is_list = isinstance(result, Iterable) and not isinstance(result, str | Mapping)
-            values = list(result) if is_list else None
-        except (Exception, SystemExit) as error:
-            raise InputError(f"the reward {self._name} raised {_describe(error)}") from error
-        if values is None or len(values) != len(completions):
-            got = f"{result!r:.60}" if values is None else f"{len(values)} values"
-            raise InputError(
-                f"the reward {self._name} returned {got} for {len(completions)} completions. "
-                "It must return a list with one number for each."
-            )
-        return [self._number(value, text) for value, text in zip(values, completions, strict=True)]
+    def __call__(self, answers: Sequence[Answer]) -> list[float]:
+        with self._lock:
+            if not self._is_math and answers and (rewards := self._ask(answers)) is not None:
+                return rewards
+            # One at a time, so that an answer that hangs takes no other with it.
+            replies = [self._ask([answer]) for answer in answers]
+            self.num_timeouts += replies.count(None)
+            return [reply[0] if reply else 0.0 for reply in replies]
 
     def close(self) -> None:
-        if self._checker:
-            self._checker.close()
+        """Ends the worker and whatever it started."""
+        if self._worker is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._worker.pid, signal.SIGKILL)
+            self._worker.wait()
+            self._connection.close()
+            self._worker = None
 
-    def _number(self, value: Any, completion: str) -> float:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _ask(self, answers: Sequence[Answer]) -> list[float] | None:
+        """None if the call ran into a limit."""
+        if self._worker is None:
+            self._start()
+        rewards = self._exchange(list(answers), None if self._is_math else self._time_limit)
+        if rewards is None:
+            self.close()
+        return rewards
+
+    def _start(self) -> bool:
+        self._connection, theirs = Pipe()
+        package_root = str(Path(__file__).parents[2])
+        python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
+        arguments = [str(theirs.fileno()), str(os.getpid())]
+        with theirs:
+            self._worker = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "minite.rewards.worker", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=sys.__stderr__,  # What a function prints must not spoil --json.
+                env=os.environ | {"PYTHONPATH": python_path},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the trainer's to handle.
+            )
+        cpu_seconds = self._time_limit if self._is_math else 0
+        setup = ([*sys.path, os.getcwd()], self._name, self._settings, cpu_seconds)
+        needs_records = self._exchange(setup, None)
+        if needs_records is None:
+            self.close()
+            raise InputError(f"the reward {self._name} failed to load")
+        return needs_records
+
+    def _exchange(self, request: Any, seconds: float | None) -> Any:
+        assert self._worker is not None
         try:
-            if not isinstance(value, str) and math.isfinite(value):
-                return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise InputError(
-            f"the reward {self._name} returned {value!r:.60} for the completion "
-            f"{completion!r:.60}. It must return finite numbers."
-        )
-
-
-def _load_function(name: str) -> Callable[..., Any]:
-    if name == "exact":
-        return exact
-    source, colon, attribute = name.rpartition(":")
-    if not colon:
-        raise InputError(
-            f"unknown reward '{name}'. {suggest(name, BUILT_IN)} For your own, use file.py:function."
-        )
-    file = require_file(source, "reward file") if source.endswith(".py") else None
-    try:
-        module = _import_file(file) if file else importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"importing the reward {source} raised {_describe(error)}") from error
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if attribute not in functions:
-        raise InputError(f"{source} has no function '{attribute}'. {suggest(attribute, functions)}")
-    return functions[attribute]
-
-
-def _import_file(file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"minite_reward_{file.stem}", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    folder = str(file.resolve().parent)
-    if folder not in sys.path:  # So that the file can import its neighbours.
-        sys.path.append(folder)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _describe(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = frame.filename == __file__ or frame.filename.startswith("<frozen")
-    place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"
+            self._connection.send(request)
+            reply = self._connection.recv() if self._connection.poll(seconds) else None
+        except (EOFError, ConnectionError):
+            status = self._worker.wait()
+            ended = InputError(f"the reward {self._name} ended its process, with status {status}")
+            # Under `math` the limits on time and memory end the process.
+            reply = None if self._is_math else ended
+        except BaseException:  # The reply that is still to come would answer the next request.
+            self.close()
+            raise
+        if isinstance(reply, InputError):
+            self.close()
+            raise reply
+        return reply

@@ -1,14 +1,9 @@
-"""The process behind the `math` reward. It reads [completion, label] lines and writes verdicts.
+"""The `math` reward: whether a completion's final answer equals its label.
 
-Usage: python math_worker.py SECONDS BYTES. It imports nothing of minite's, so it starts quickly.
+A check can run for ever, so only the worker process calls this.
 """
 
-import json
-import logging
 import re
-import resource
-import signal
-import sys
 from typing import Any
 
 import math_verify
@@ -72,28 +67,3 @@ def is_correct(completion: str, label: str) -> bool:
         raise
     except Exception:  # What sympy cannot read or compare is not the answer.
         return False
-
-
-def main() -> None:
-    seconds, num_bytes = float(sys.argv[1]), int(sys.argv[2])
-    logging.disable()
-    is_correct("\\frac{1}{2}", "0.5")  # Builds the parser before any clock runs.
-    hard_limit = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    if hard_limit == resource.RLIM_INFINITY or hard_limit > num_bytes:
-        resource.setrlimit(resource.RLIMIT_DATA, (num_bytes, hard_limit))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    print("ready", flush=True)
-    for line in sys.stdin:
-        # With no handler for this timer's signal the kernel ends the process, even inside one huge
-        # multiplication. It counts CPU time, so a busy machine does not change rewards.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        try:
-            verdict = is_correct(*json.loads(line))
-        except MemoryError:
-            return
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), flush=True)
-
-
-if __name__ == "__main__":
-    main()
