@@ -188,6 +188,13 @@ class Model(PackedModule):
         self._need_masters("release its packed weights")
         self._store = self._packed_from = None
 
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether the recipe has static activation scales that are not set yet."""
+        store = self.packed()
+        static = (name for name in store.linear_layers() if _has_static_scale(store, name))
+        return any(name not in self._input_amax for name in static)
+
     def calibrate(self, sequences: TokenLists, batch_tokens: int = 8192) -> None:
         """Sets the scales of `activation_outer=static` to the largest inputs seen in `sequences`."""
         store = self.packed()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rollout:
     """One response as the sampler drew it: token ids, never text tokenised again."""
 
@@ -51,6 +51,7 @@ class MicroBatch:
     """Rollouts with the tensors that the loss needs, on the learner's device."""
 
     def __init__(self, rollouts: Sequence[Rollout], device: torch.device) -> None:
+        self.rollouts = rollouts
         self.prompts = [rollout.prompt for rollout in rollouts]
         self.responses = [rollout.tokens for rollout in rollouts]
         self.sampler_log_probs = torch.cat(
@@ -62,6 +63,8 @@ class MicroBatch:
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         self._positions = mask.flatten().nonzero().flatten().to(device)
         self.mask = mask.to(device)
+        self.old_log_probs = self.sampler_log_probs
+        """The learner's before the rollout's first update. The sampler's stand in until then."""
 
     def pad(self, per_token: Tensor) -> Tensor:
         """One value for each response token, laid out as [responses, tokens]."""

@@ -1,13 +1,14 @@
-"""One policy update from a batch of rollouts."""
+"""Policy updates from a batch of rollouts."""
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from minite.objective import LossOptions, gap_statistics, loss_normalizers, policy_loss
+from minite.objective import LossOptions, gap_statistics, kl_penalty, loss_normalizers, policy_loss
 from minite.training.batches import MicroBatch, Rollout, split_by_tokens
 from minite.training.clock import timed
 from minite.training.optimizer import ClippedAdamW, OptimOptions
@@ -16,8 +17,12 @@ from minite.training.optimizer import ClippedAdamW, OptimOptions
 class Learner:
     """Owns the optimiser of `model`, a module with the `log_probs` method of `minite.Model`.
 
-    `temperature` is the sampler's. `aligned` says that the sampler is known to agree with the
-    learner, which spares TRIAGE a forward pass. The gap is measured either way.
+    Args:
+        temperature: the sampler's.
+        aligned: the sampler is known to agree with the learner, so its log-probs can stand for the
+            old ones where those would cost a forward pass. The gap is measured either way.
+        updates_per_rollout: how many optimiser steps share the rollouts of one `update`.
+        reference: the model that the KL term, of weight `kl_weight`, pulls towards.
     """
 
     def __init__(
@@ -29,94 +34,145 @@ class Learner:
         micro_batch_tokens: int = 16384,
         temperature: float = 1.0,
         aligned: bool = False,
+        updates_per_rollout: int = 1,
+        reference: Any = None,
+        kl_weight: float = 0.0,
     ) -> None:
         self.model = model
         self.optimizer = ClippedAdamW(model.parameters(), optim or OptimOptions())
         self.device: torch.device = next(model.parameters()).device
+        self.gaps: dict[Rollout, Tensor] = {}
+        """Each token's learner minus sampler log-prob, as the latest `update` measured it."""
         self._loss = loss or LossOptions()
         self._micro_batch_tokens = micro_batch_tokens
         self._temperature = temperature
         self._aligned = aligned
+        self._updates_per_rollout = updates_per_rollout
+        self._reference = reference
+        self._kl_weight = kl_weight
 
-    def update(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        """Takes one optimiser step, frees the gradients and returns metrics. It does not sync.
+    def update(
+        self, rollouts: Sequence[Rollout], tail_threshold: float | None = None
+    ) -> dict[str, float]:
+        """Steps the optimiser, frees the gradients and returns metrics. It does not sync.
 
-        The weights stay as they are if no response has an advantage, or if the loss or the
-        gradient is not finite; `updated` is then 0.
+        A step is skipped if no response has an advantage, or if the loss or the gradient is not
+        finite. `updated` counts the steps that were taken.
         """
         metrics: dict[str, float] = {}
         with timed(metrics, "update", self.device):
-            try:
-                with timed(metrics, "backward", self.device):
-                    metrics |= self._accumulate_gradients(rollouts)
-                with timed(metrics, "optimizer", self.device):
-                    before = self.optimizer.num_updates
-                    finite = math.isfinite(metrics["loss"])
-                    metrics["grad_norm"] = self.optimizer.step() if finite else math.nan
-                    metrics["updated"] = self.optimizer.num_updates - before
-            finally:
-                self.optimizer.zero_grad(set_to_none=True)
+            parts = [self._split(part) for part in _divide(rollouts, self._updates_per_rollout)]
+            measured = [batch for part in (parts[:1] if self._aligned else parts) for batch in part]
+            if not self._aligned:
+                self._look_ahead(parts)
+            before = self.optimizer.num_updates
+            steps = [self._step(part, part is parts[0], metrics) for part in parts]
+            metrics |= {name: fmean(step[name] for step in steps) for name in steps[0]}
+            metrics["updated"] = self.optimizer.num_updates - before
+            metrics |= self._measure_gaps(measured, tail_threshold)
         return metrics
 
-    def _accumulate_gradients(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        # Responses without an advantage have no gradient. They still count in the normalisers,
-        # and get a forward pass so that the gap is measured on every token.
-        learning = self._split([r for r in rollouts if r.advantage != 0])
-        idle = self._split([r for r in rollouts if r.advantage == 0])
-        normalizers = torch.zeros(3, dtype=torch.float64, device=self.device)
-        for batch in learning:
-            look_ahead = self._loss.gated and not self._aligned
-            normalizers += self._normalizers(batch, look_ahead)
-        for batch in idle:
-            normalizers += self._normalizers(batch, look_ahead=False)
+    def _split(self, rollouts: Sequence[Rollout]) -> list[MicroBatch]:
+        """Responses that have no gradient go apart, to be spared the backward pass."""
+        kinds = [
+            [r for r in rollouts if len(r.tokens) and self._has_gradient(r) == wanted]
+            for wanted in (True, False)
+        ]
+        return [
+            MicroBatch(batch, self.device)
+            for kind in kinds
+            for batch in split_by_tokens(kind, self._micro_batch_tokens)
+        ]
 
-        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        learner_log_probs = []
-        for batch in learning:
-            live = self._log_probs(batch)
-            padded = batch.pad(live)
-            # With one update for each rollout, the old log-probs are the live ones.
-            result = policy_loss(
-                padded,
-                padded.detach(),
-                batch.pad(batch.sampler_log_probs),
-                batch.advantages,
-                batch.mask,
-                options=self._loss,
-                normalizers=normalizers,
-            )
-            result.loss.backward()
-            totals += torch.stack([value.detach().double() for value in result])
-            learner_log_probs.append(live.detach())
-        with torch.no_grad():
-            learner_log_probs += [self._log_probs(batch) for batch in idle]
-
-        nothing = [torch.zeros(0, device=self.device)]
-        gap = gap_statistics(
-            torch.cat(learner_log_probs or nothing),
-            torch.cat([batch.sampler_log_probs for batch in learning + idle] or nothing),
-        )
-        loss, clipped, gated = totals.tolist()
-        num_tokens = max(gap["tokens"], 1)
-        return {
-            "loss": loss,
-            **{f"gap_{name}": value for name, value in gap.items()},
-            "clip_share": clipped / num_tokens,
-            "gated_share": gated / num_tokens,
-        }
-
-    def _split(self, rollouts: list[Rollout]) -> list[MicroBatch]:
-        non_empty = [rollout for rollout in rollouts if len(rollout.tokens)]
-        batches = split_by_tokens(non_empty, self._micro_batch_tokens)
-        return [MicroBatch(batch, self.device) for batch in batches]
+    def _has_gradient(self, rollout: Rollout) -> bool:
+        return bool(rollout.advantage != 0 or self._kl_weight)
 
     @torch.no_grad()
-    def _normalizers(self, batch: MicroBatch, look_ahead: bool) -> Tensor:
-        sampled = batch.pad(batch.sampler_log_probs)
-        old = batch.pad(self._log_probs(batch)) if look_ahead else sampled
-        return loss_normalizers(old, sampled, batch.advantages, batch.mask, options=self._loss)
+    def _look_ahead(self, parts: list[list[MicroBatch]]) -> None:
+        """Finds the old log-probs that later steps, or the gate's normalisers, cannot wait for."""
+        for part in parts if self._loss.gated else parts[1:]:
+            for batch in part:
+                batch.old_log_probs = self._log_probs(self.model, batch)
 
-    def _log_probs(self, batch: MicroBatch) -> Tensor:
-        return torch.cat(
-            self.model.log_probs(batch.prompts, batch.responses, temperature=self._temperature)
+    def _step(
+        self, batches: list[MicroBatch], is_first: bool, times: dict[str, float]
+    ) -> dict[str, float]:
+        try:
+            with timed(times, "backward", self.device):
+                figures = self._accumulate_gradients(batches, is_first)
+            with timed(times, "optimizer", self.device):
+                finite = math.isfinite(figures["loss"])
+                return figures | {"grad_norm": self.optimizer.step() if finite else math.nan}
+        finally:
+            self.optimizer.zero_grad(set_to_none=True)
+
+    def _accumulate_gradients(self, batches: list[MicroBatch], is_first: bool) -> dict[str, float]:
+        normalizers = torch.zeros(3, dtype=torch.float64, device=self.device)
+        for batch in batches:
+            normalizers += loss_normalizers(*_loss_inputs(batch), options=self._loss)
+        num_tokens = max(sum(len(batch.sampler_log_probs) for batch in batches), 1)
+
+        totals = torch.zeros(5, dtype=torch.float64, device=self.device)
+        for batch in batches:
+            if self._has_gradient(batch.rollouts[0]):
+                live = self._log_probs(self.model, batch)
+                if is_first:  # The gap is taken from the very pass that carries the gradient.
+                    batch.old_log_probs = live.detach()
+                totals += self._backward(batch, live, normalizers, num_tokens)
+            elif is_first and batch.old_log_probs is batch.sampler_log_probs:
+                with torch.no_grad():
+                    batch.old_log_probs = self._log_probs(self.model, batch)
+        loss, kl, clipped, gated, repaired = totals.tolist()
+        shares = {
+            "clip_share": clipped / num_tokens,
+            "gated_share": gated / num_tokens,
+            "repaired_share": repaired / max(normalizers[2].item(), 1),
+        }
+        return {"loss": loss, **shares, **({"kl": kl} if self._kl_weight else {})}
+
+    def _backward(
+        self, batch: MicroBatch, live: Tensor, normalizers: Tensor, num_tokens: int
+    ) -> Tensor:
+        loss, *counts = policy_loss(
+            batch.pad(live), *_loss_inputs(batch), options=self._loss, normalizers=normalizers
         )
+        kl = loss.new_zeros(())
+        if self._kl_weight:
+            with torch.no_grad():
+                reference = self._log_probs(self._reference, batch)
+            kl = kl_penalty(live, reference).sum() / num_tokens
+            loss = loss + self._kl_weight * kl
+        loss.backward()
+        return torch.stack([value.detach().double() for value in (loss, kl, *counts)])
+
+    def _measure_gaps(
+        self, batches: list[MicroBatch], tail_threshold: float | None
+    ) -> dict[str, float]:
+        pieces = [batch.old_log_probs - batch.sampler_log_probs for batch in batches]
+        gap = torch.cat(pieces).cpu() if pieces else torch.zeros(0)
+        rollouts = [rollout for batch in batches for rollout in batch.rollouts]
+        lengths = [len(rollout.tokens) for rollout in rollouts]
+        self.gaps = dict(zip(rollouts, gap.split(lengths) if rollouts else (), strict=True))
+        advantages = [float(rollout.advantage) for rollout in rollouts]
+        figures = gap_statistics(gap, lengths, advantages, tail_threshold=tail_threshold)
+        return {f"gap_{name}": value for name, value in figures.items()}
+
+    def _log_probs(self, model: Any, batch: MicroBatch) -> Tensor:
+        return torch.cat(
+            model.log_probs(batch.prompts, batch.responses, temperature=self._temperature)
+        )
+
+
+def _divide(rollouts: Sequence[Rollout], num_parts: int) -> list[Sequence[Rollout]]:
+    size = len(rollouts)
+    count = max(min(num_parts, size), 1)
+    return [rollouts[size * i // count : size * (i + 1) // count] for i in range(count)]
+
+
+def _loss_inputs(batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return (
+        batch.pad(batch.old_log_probs),
+        batch.pad(batch.sampler_log_probs),
+        batch.advantages,
+        batch.mask,
+    )

@@ -1,0 +1,50 @@
+"""`minite train`."""
+
+import os
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from minite.cli.common import Json, print_json
+
+
+def train(
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...")
+    ] = None,
+    show: Annotated[bool, typer.Option("--show", help="Print every setting and stop.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a model with GRPO. The same command again resumes the run.
+
+    \b
+    minite train model.path=Qwen/Qwen3-0.6B data.path=train.jsonl reward=math out=runs/first
+    """
+    import yaml
+
+    from minite.training.config import TrainConfig
+
+    words = settings or []
+    has_file = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
+    config = TrainConfig.load(words[0] if has_file else None, words[1:] if has_file else words)
+    if show:
+        print(yaml.safe_dump(asdict(config), sort_keys=False), end="")
+        return
+    summary = run_training(config)
+    if as_json:
+        print_json(summary)
+    else:
+        print(f"{summary['steps']} steps, largest gap {summary['gap_max_abs']:g}")
+        print(f"the model is in {summary['model']}")
+
+
+def run_training(config: Any) -> dict[str, Any]:
+    """A stopped run exits as its signal would have made it, so that no script takes it for done."""
+    from minite.training.loop import train
+    from minite.training.signals import Stopped
+
+    try:
+        return train(config)
+    except Stopped as stop:
+        raise typer.Exit(128 + stop.signal_number) from None

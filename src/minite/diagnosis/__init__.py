@@ -1,0 +1,1 @@
+"""Tools that measure a gap and find where it comes from."""

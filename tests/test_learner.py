@@ -1,0 +1,133 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import minite
+from minite.objective import LossOptions
+from minite.training.batches import MicroBatch, Rollout, split_by_tokens
+from minite.training.learner import Learner
+from minite.training.optimizer import ClippedAdamW, OptimOptions
+
+
+class Bigram(torch.nn.Module):
+    """Its gradients carry no BF16 noise, so sums over micro-batches can be held tight."""
+
+    def __init__(self):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        self.logits = torch.nn.Parameter(torch.randn(10, 10, generator=generator))
+        self.num_passes = 0
+
+    def log_probs(self, prompts, responses, temperature=1.0):
+        self.num_passes += 1
+        table = (self.logits / temperature).log_softmax(1)
+        return [table[[p[-1], *r[:-1]], r] for p, r in zip(prompts, responses, strict=True)]
+
+
+def rollouts_of(model, noise=0.0):
+    rollouts = []
+    for index, advantage in enumerate([1.0, -1.0, 0.0, 0.5, -2.0, 1.5]):
+        prompt, tokens = [index // 2, 3], torch.randint(10, (3 + 4 * index,)).tolist()
+        exact = model.log_probs([prompt], [tokens])[0].detach()
+        rollouts.append(Rollout(prompt, tokens, exact + noise * torch.rand(len(tokens)), advantage))
+    model.num_passes = 0
+    return rollouts
+
+
+def gradient_of(learner, rollouts):
+    metrics = learner.update(rollouts)
+    (parameter,) = learner.model.parameters()
+    return learner.optimizer.moments(parameter)["exp_avg"], metrics
+
+
+RAW = OptimOptions(beta1=0, max_grad_norm=0)  # The first moment is then the gradient.
+
+
+@pytest.mark.parametrize("correction", ["none", "triage"])
+@pytest.mark.parametrize("micro_batch_tokens", [1, 30, 1000])
+def test_an_update_has_the_gradient_of_the_whole_batch(correction, micro_batch_tokens):
+    model, options = Bigram(), LossOptions(correction, gate_segment=4, repair_segment=4)
+    rollouts = rollouts_of(model, noise=2)
+    whole = MicroBatch(rollouts, torch.device("cpu"))
+    live = whole.pad(torch.cat(model.log_probs(whole.prompts, whole.responses)))
+    inputs = (live.detach(), whole.pad(whole.sampler_log_probs), whole.advantages, whole.mask)
+    loss = minite.policy_loss(live, *inputs, options=options).loss
+    (expected,) = torch.autograd.grad(loss, model.logits)
+
+    learner = Learner(model, RAW, options, micro_batch_tokens=micro_batch_tokens)
+    gradient, metrics = gradient_of(learner, [*rollouts, Rollout([1], [], [], 5.0)])
+    torch.testing.assert_close(gradient, expected)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6) and metrics["gap_tokens"] == 78
+    assert (metrics["gated_share"] > 0) == (correction == "triage")
+
+
+@pytest.mark.parametrize("correction", ["none", "triage"])
+def test_zero_gap_spares_the_pass_for_old_log_probs(correction):
+    weights, passes = [], []
+    for aligned in (True, False):
+        torch.manual_seed(0)
+        model = Bigram()
+        options = {"aligned": aligned, "updates_per_rollout": 3}
+        learner = Learner(model, OptimOptions(lr=0.3), LossOptions(correction), **options)
+        assert learner.update(rollouts_of(model))["clip_share"] > 0
+        weights.append(model.logits)
+        passes.append(model.num_passes)
+    assert torch.equal(*weights) and passes[0] == 3 < passes[1]
+
+
+def test_the_kl_term_pulls_towards_the_reference():
+    model, reference = Bigram(), Bigram()
+    model.logits.data += torch.randn(10, 10)
+    rollouts = [replace(rollout, advantage=0.0) for rollout in rollouts_of(model)]
+    learner = Learner(model, OptimOptions(lr=0.05), reference=reference, kl_weight=1)
+    divergence = [learner.update(rollouts)["kl"] for _ in range(20)]
+    assert divergence[-1] < divergence[0] / 4
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_what_is_not_finite_never_reaches_the_weights(fault):
+    model = Bigram()
+    rollouts, before = rollouts_of(model), model.logits.clone()
+    learner = Learner(model, OptimOptions(lr=1))
+    hook = model.logits.register_hook(lambda grad: grad * math.inf if fault == "gradient" else grad)
+    bad = replace(rollouts[0], advantage=math.nan if fault == "loss" else 1.0)
+    assert learner.update([bad, *rollouts[1:]])["updated"] == 0
+    assert torch.equal(model.logits, before)
+    hook.remove()
+    assert learner.update(rollouts)["updated"] == 1 and model.logits.isfinite().all()
+
+
+def test_a_step_of_only_empty_responses_is_finite():
+    metrics = Learner(Bigram()).update([Rollout([1], [], [], 1.0), Rollout([1], [], [], -1.0)])
+    assert metrics["updated"] == 0 and all(map(math.isfinite, metrics.values()))
+
+
+def test_the_mask_keeps_an_end_token_that_is_also_the_pad_id():
+    rollouts = [Rollout([4, 9, 5], [7, 8, 9], [0.0] * 3), Rollout([4], [1] * 5, [0.0] * 5)]
+    batch = MicroBatch(rollouts, torch.device("cpu"))
+    assert batch.mask[0].tolist() == [1, 1, 1, 0, 0] and batch.prompts[0] == [4, 9, 5]
+
+
+def test_micro_batches_count_a_shared_prompt_once():
+    rollouts = [Rollout([prompt] * 10, [1] * 5, []) for prompt in (1, 2) for _ in range(4)]
+    assert [len(batch) for batch in split_by_tokens(rollouts, 30)] == [4, 4]
+    assert [len(batch) for batch in split_by_tokens(rollouts, 20)] == [2] * 4
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_optimiser_is_torchs_adamw_after_clipping(offload, device):
+    ours = [torch.randn(size, device=device, requires_grad=True) for size in (5, 300)]
+    theirs = [parameter.detach().clone().requires_grad_() for parameter in ours]
+    optimizer = ClippedAdamW(ours, OptimOptions(lr=0.01, offload=offload))
+    oracle = torch.optim.AdamW(theirs, lr=0.01, betas=(0.9, 0.98), weight_decay=0.1)
+    for scale in (1, 0.001, 30):
+        for first, second in zip(ours, theirs, strict=True):
+            first.grad = scale * torch.randn_like(first)
+            second.grad = first.grad.clone()
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 1.0).item()
+        oracle.step()
+        assert optimizer.step() == pytest.approx(norm)
+    torch.testing.assert_close(ours, theirs)
+    assert optimizer.moments(ours[0])["exp_avg"].is_cpu == (offload or device == "cpu")

@@ -1,0 +1,130 @@
+"""Stopping, killing and resuming a run."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from minite.errors import InputError
+from minite.training import checkpoints
+from minite.training.config import TrainConfig
+from minite.training.folder import RunFolder
+from minite.training.learner import Learner
+from minite.training.loop import train
+from minite.training.rollouts import Collector
+
+
+def run(settings, *more):
+    return train(TrainConfig.load(None, [*settings, *more]))
+
+
+def outcome(path):
+    """All that a run leaves, but for its timings."""
+    folder = RunFolder(path)
+    logs = [line for log in ("metrics", "eval", "samples") for line in folder.read(log)]
+    lines = [{k: v for k, v in m.items() if not k.startswith(("time_", "elapsed"))} for m in logs]
+    last = checkpoints.find_checkpoints(folder)[-1]
+    files = [*sorted(last.iterdir()), *sorted(folder.model.glob("*.safetensors"))]
+    return lines, [(file.name, file.read_bytes()) for file in files]
+
+
+def names(tmp_path):
+    return sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir())
+
+
+def test_thirty_kills_at_random_times_change_nothing(tiny_run, tmp_path):
+    settings = [*tiny_run, "save_every=2", f"eval.path={tmp_path}/prompts.jsonl", "eval.every=3"]
+    script = Path(__file__).with_name("kill_repeatedly.py")
+    done = subprocess.run([sys.executable, script, "30", *settings], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    steps = max(line["step"] for line in RunFolder(tmp_path / "run").read("metrics")) + 3
+    assert steps > 10
+    run(settings, f"steps={steps}")
+    run(settings, f"steps={steps}", f"out={tmp_path}/unbroken")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    assert len(names(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "number", "saved"),
+    [(Collector, "collect", signal.SIGINT, 2), (Learner, "update", signal.SIGTERM, 3)],
+)
+def test_a_signal_saves_and_stops(owner, method, number, saved, tiny_run, cli, tmp_path):
+    original, calls = getattr(owner, method), []
+
+    def signalling(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            os.kill(os.getpid(), number)
+        return original(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, method, signalling)
+        assert cli("train", *tiny_run, "steps=6")[0] == 128 + number
+    assert names(tmp_path) == [f"step-{saved:06d}"]
+    run(tiny_run, "steps=6")
+    run(tiny_run, "steps=6", f"out={tmp_path}/unbroken")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(tiny_run, cli, tmp_path):
+    def fill_the_disk(tensors, file):
+        file.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run(tiny_run, "keep_checkpoints=1")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints, "save_file", fill_the_disk)
+        status, _, errors = cli("train", *tiny_run, "keep_checkpoints=1", "steps=4")
+    assert status == 2 and "No space left" in errors and names(tmp_path) == ["step-000002"]
+    run(tiny_run, "steps=3")
+    assert [line["step"] for line in RunFolder(tmp_path / "run").read("metrics")] == [1, 2, 3]
+
+
+def test_a_folder_in_use_or_of_something_else_is_refused(tiny_run, tmp_path):
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(InputError, match="another process"):
+        run(tiny_run)
+    (tmp_path / "run/model").mkdir()
+    with pytest.raises(InputError, match="not a run's folder"):
+        run(tiny_run)
+
+
+def test_a_finished_run_without_checkpoints_is_not_overwritten(tiny_run):
+    run(tiny_run, "keep_checkpoints=0")
+    with pytest.raises(InputError, match="has ended"):
+        run(tiny_run)
+
+
+def test_changes_are_reported_key_by_key(tiny_run, cli, tmp_path):
+    run(tiny_run)
+    status, _, errors = cli("train", *tiny_run, "seed=1", "recipe.kv_cache=fp8", "steps=3")
+    assert status == 2 and "seed: 0 -> 1" in errors and 'kv_cache: "bf16" -> "fp8"' in errors
+    with pytest.raises(InputError, match="is at step 2"):
+        run(tiny_run, "steps=1")
+    status, _, errors = cli("train", *tiny_run, "steps=3")
+    assert status == 0 and "changed steps: 2 -> 3" in errors
+    with (tmp_path / "prompts.jsonl").open("a") as file:
+        file.write('{"prompt": "new", "label": 1}\n')
+    with pytest.raises(InputError, match="the prompts or labels"):
+        run(tiny_run, "steps=4")
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/step-000002/state.json"])
+def test_a_newer_format_is_refused_by_name(file, tiny_run, tmp_path):
+    run(tiny_run)
+    path = tmp_path / "run" / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(InputError, match="format version 2"):
+        run(tiny_run)
+
+
+def test_a_damaged_checkpoint_is_named(tiny_run, tmp_path):
+    run(tiny_run)
+    os.truncate(tmp_path / "run/checkpoints/step-000002/tensors-00000.safetensors", 9000)
+    with pytest.raises(InputError, match=r"cannot resume from .*step-000002"):
+        run(tiny_run)
