@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from minite.cli import bench
+from minite.cli import analyze, bench, gap, report, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,6 +18,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(train.train)
+app.command()(gap.gap)
+app.command()(analyze.analyze)
+app.command()(report.report)
 app.command()(bench.bench)
 app.command()(bench.profile)
 

@@ -1,0 +1,132 @@
+"""`minite gap`."""
+
+import sys
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from minite.cli.analyze import SamplerKey, print_figures
+from minite.cli.common import Device, Json, print_json, print_table
+from minite.errors import InputError
+
+
+def gap(
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")],
+    data: Annotated[str | None, Option(help="A file of prompts.")] = None,
+    recipe: Annotated[str, Option(help="The learner's recipe.")] = "nvfp4",
+    sampler_recipe: Annotated[str | None, Option(help="Default: the learner's.")] = None,
+    ladder: Annotated[
+        bool, Option("--ladder", help="Change one thing at a time, and print each gap.")
+    ] = False,
+    align: Annotated[
+        bool, Option("--align", help="Name the first layer, operation and token that differ.")
+    ] = False,
+    tolerance: Annotated[float, Option(min=0, help="The relative error that --align lets by.")] = 0,
+    transformers: Annotated[
+        bool, Option("--transformers", help="Make the learner a converted transformers model.")
+    ] = False,
+    rollouts: Annotated[
+        Path | None, Option(help="Re-score an outside sampler's token ids instead of sampling.")
+    ] = None,
+    sampler_key: SamplerKey = None,
+    limit: Annotated[int | None, Option(min=1, help="Default: 8 prompts, or all rollouts.")] = None,
+    n: Annotated[int, Option(min=1, help="Answers for each prompt.")] = 2,
+    max_new_tokens: Annotated[int, Option(min=1)] = 64,
+    temperature: Annotated[float, Option(min=0.001)] = 1.0,
+    seed: int = 0,
+    prompt_key: Annotated[str | None, Option(help="The column with the prompts.")] = None,
+    chat_template: Annotated[bool | None, Option(help="Default: if the model has one.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Measure learner minus sampler log-probs.
+
+    Exits with 1 if a recipe that promises zero gap shows one, or if --align finds a difference.
+    """
+    if (data is None) == (rollouts is None):
+        raise InputError("give either --data, to sample, or --rollouts, to re-score")
+    if [ladder, bool(rollouts), bool(sampler_recipe or align or transformers)].count(True) > 1:
+        raise InputError(
+            "--ladder and --rollouts go neither together nor with --sampler-recipe, --align or "
+            "--transformers"
+        )
+
+    from minite.data.examples import DataOptions, load_examples
+    from minite.diagnosis.analysis import analyze
+    from minite.diagnosis.gap import Workload, rescore
+    from minite.diagnosis.responses import read_tokens
+    from minite.model import Model
+    from minite.recipe import Recipe
+
+    learner_side, sampler_side = Recipe.resolve(recipe), Recipe.resolve(sampler_recipe or recipe)
+    if rollouts:
+        responses = list(islice(read_tokens(rollouts, sampler_key), limit))
+        scorer = Model.from_pretrained(model, learner_side, device, masters=False)
+        print(scorer.describe(), file=sys.stderr)
+        print_figures(analyze(rescore(scorer, responses, temperature)), as_json)
+        return
+
+    options = DataOptions(data or "", prompt_key=prompt_key, chat_template=chat_template)
+    examples = load_examples(options, need_labels=False)[: limit or 8]
+    ours = Model.from_pretrained(model, learner_side, device)
+    print(ours.describe(), file=sys.stderr)
+    sampling = {"n": n, "temperature": temperature, "seed": seed}
+    workload = Workload.of(examples, options, ours, max_new_tokens, **sampling)
+    workload.calibrated(ours)
+    if ladder:
+        _print_ladder(ours, workload, as_json)
+        return
+
+    is_shared = sampler_side == learner_side
+    sampler = ours if is_shared else workload.calibrated(ours.with_recipe(sampler_side))
+    learner = _load_transformers(ours) if transformers else ours
+    if align:
+        failed = _print_alignment(sampler, learner, workload, tolerance, as_json)
+    else:
+        figures = workload.measure(sampler, learner)
+        print_figures(figures, as_json)
+        failed = sampler is learner and learner_side.zero_gap and figures["max_abs"] != 0
+    raise typer.Exit(int(failed))
+
+
+def _load_transformers(ours: Any) -> Any:
+    from minite.diagnosis.transformers_learner import TransformersLearner
+
+    return TransformersLearner.load(ours.folder, ours.device).convert(ours.recipe)
+
+
+def _print_ladder(model: Any, workload: Any, as_json: bool) -> None:
+    from minite.diagnosis.ladder import climb
+
+    rows = list(climb(model, workload))
+    if as_json:
+        print_json({"rows": rows})
+        return
+    columns = ("name", "learner", "sampler", "mean_abs", "max_abs", "tokens")
+    print_table(columns, ([row[column] for column in columns] for row in rows))
+
+
+def _print_alignment(
+    sampler: Any, learner: Any, workload: Any, tolerance: float, as_json: bool
+) -> bool:
+    from minite.diagnosis.alignment import first_difference
+    from minite.diagnosis.traces import trace_decoding, trace_forward
+
+    for index, prompt in enumerate(workload.prompts):
+        tokens, decoded = trace_decoding(sampler, prompt, **workload.sampling)
+        scored = trace_forward(learner, prompt, tokens, workload.temperature)
+        if difference := first_difference(decoded, scored, tolerance):
+            if as_json:
+                print_json({"aligned": False, "prompt": index, **asdict(difference)})
+            else:
+                print(f"prompt {index} ({len(prompt)} tokens): the paths part at {difference}")
+            return True
+    if as_json:
+        print_json({"aligned": True})
+    else:
+        print(f"every operation agrees, on {len(workload.prompts)} prompts and their answers")
+    return False

@@ -1,0 +1,84 @@
+"""One HTML page about one or more runs. It has no script, and loads nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from minite.diagnosis import plots
+from minite.errors import InputError
+from minite.training.folder import RunFolder
+from minite.training.monitor import Monitor
+from minite.training.settings import flatten
+
+_SAMPLED_STEPS = 4
+_STRONGEST_COLOUR_AT = 1.0
+
+
+@dataclass(frozen=True)
+class _Run:
+    curves: plots.Curves
+    settings: dict[str, Any]
+    samples: list[dict[str, Any]]
+    warnings: list[str]
+
+
+def render_report(paths: Sequence[str | Path]) -> str:
+    names = [Path(path).resolve().name for path in paths]
+    if len(set(names)) < len(names):
+        names = [str(path) for path in paths]
+    runs = [_read_run(RunFolder(path), name) for path, name in zip(paths, names, strict=True)]
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    settings = {key: [run.settings.get(key) for run in runs] for key in keys}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"colour": _colour, "figure": _figure}
+    curves = [run.curves for run in runs]
+    return environment.get_template("report.html.j2").render(
+        runs=runs,
+        settings=settings,
+        differing=[key for key, row in settings.items() if row.count(row[0]) < len(row)],
+        by_step=plots.draw_curves(curves, "step"),
+        by_time=plots.draw_curves(curves, "elapsed"),
+        histogram=plots.draw_histogram(curves),
+        zip=zip,
+    )
+
+
+def _read_run(folder: RunFolder, name: str) -> _Run:
+    manifest = folder.read_manifest() if folder.path.is_dir() else None
+    if manifest is None:
+        raise InputError(f"{folder.path} is not a run's folder: it has no run.json")
+    metrics = list(folder.read("metrics"))
+    if not metrics:
+        raise InputError(f"the run in {folder.path} has not finished a step yet")
+    shown = set(np.linspace(1, metrics[-1]["step"], _SAMPLED_STEPS).round())
+    monitor, histogram, samples = Monitor(), 0, []
+    try:
+        for line in folder.read("samples"):
+            histogram += np.array(line["gap_histogram"])
+            if line["step"] in shown:
+                samples += [{"step": line["step"], **sample} for sample in line["samples"]]
+        warnings = [f"Step {m['step']}: {text}" for m in metrics for text in monitor.observe(m)]
+        settings = dict(flatten(manifest["config"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"the logs in {folder.path} are damaged: {error!r}") from error
+    curves = plots.Curves(name, metrics, list(folder.read("eval")), np.asarray(histogram))
+    return _Run(curves, settings, samples, warnings)
+
+
+def _colour(gap: float | None) -> str:
+    """Red where the learner finds a token less likely than the sampler did, blue where more."""
+    size = 1.0 if gap is None else math.sqrt(min(abs(gap) / _STRONGEST_COLOUR_AT, 1))
+    return f"rgba({'33,102,172' if gap and gap > 0 else '214,47,39'},{0.65 * size:.2f})"
+
+
+def _figure(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.3g}"
