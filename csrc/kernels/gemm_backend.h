@@ -21,6 +21,7 @@ struct LinearFormat {
   NumberFormat weights = NumberFormat::kBf16;
   NumberFormat activations = NumberFormat::kBf16;  // kFp8: E4M3, with amax mapped to 448
   Rule rule = Rule::kFp8Exact;
+  bool grouped = false;  // for grouped_gemm(), whose operands a back end may lay out differently
 };
 
 // Rows ready for a GEMM. BF16 activations are plain [rows, k] with null `multipliers`; quantised

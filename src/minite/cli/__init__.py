@@ -9,6 +9,8 @@ import sys
 
 import typer
 
+from minite.cli import analyze, bench, gap, report, train
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -16,6 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(train.train)
+app.command()(gap.gap)
+app.command()(analyze.analyze)
+app.command()(report.report)
+app.command()(bench.bench)
+app.command()(bench.profile)
 
 
 @app.callback()
