@@ -40,7 +40,19 @@ MINITE_INLINE OuterScale kv_nvfp4_scale(float outer) {
 
 MINITE_INLINE KvBlock encode_kv_nvfp4(const float* values, float outer) {
   const OuterScale scale = kv_nvfp4_scale(outer);
-  const uint8_t chosen = choose_block_scale(kKvRule, values, scale);
+  // block_error() without its division, which a power of two makes exact.
+  const auto error = [&](uint8_t candidate) {
+    const BlockEncoder scaled(kKvRule, candidate, scale);
+    const float step = decode_e4m3(candidate) * outer;
+    float sum = 0.0F;
+    for (int i = 0; i < kBlockSize; ++i) {
+      const float miss = round_e2m1_magnitude(fabsf(scaled(values[i]))) * step - fabsf(values[i]);
+      sum = sum + (miss * miss);
+    }
+    return sum;
+  };
+  const uint8_t chosen =
+      best_scale(scale_candidates(kKvRule, block_magnitude(values), scale), error);
   const uint8_t block_scale = chosen < kKvLeastScale ? uint8_t{kKvLeastScale} : chosen;
   return {encode_block(kKvRule, values, block_scale, scale), block_scale};
 }

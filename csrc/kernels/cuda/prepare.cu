@@ -1,11 +1,11 @@
 // The row-wise step in front of a linear layer, fused with quantising its result.
 //
 // A thread keeps whole blocks of 16 in registers, so each value is read once and written once.
-#include <cooperative_groups.h>
 
 #include <algorithm>
 
 #include "kernels/cuda/families.h"
+#include "kernels/cuda/hopper/async.cuh"
 #include "kernels/cuda/quantize_block.cuh"
 #include "kernels/cuda/tune.h"
 
@@ -18,11 +18,20 @@ __device__ __forceinline__ float silu(float gate) {
   return gate * reciprocal_approx(1.0F + exp2_approx(gate * -kLog2E));
 }
 
+struct Exchange {
+  ExactScales table;
+  float squares[32];    // of each warp
+  uint32_t maxima[32];  // of each warp of the cluster
+  Barrier delivered;
+};
+
 // The blocks of a cluster share one row. A norm's row is never shared, and its threads follow from
 // k alone, which fixes the order of its sum.
 template <RowOp kOp, int kBlocks>
 struct Row {
   const PrepareArgs& args;
+  Exchange& exchange;
+  const bool live;  // false in a rehearsal, which touches no global memory
   const int64_t row = blockIdx.x;
   Block16 values[kBlocks] = {};
 
@@ -30,7 +39,7 @@ struct Row {
     return ((blockIdx.y * kBlocks + i) * blockDim.x + threadIdx.x) * kBlockSize;
   }
 
-  __device__ bool inside(int i) const { return column(i) < args.k; }
+  __device__ bool inside(int i) const { return live && column(i) < args.k; }
 
   __device__ Block16 load(const Bf16* from, int i) const {
     return inside(i) ? Block16::load(from + column(i)) : Block16{};
@@ -44,13 +53,13 @@ struct Row {
   }
 
   __device__ void copy() {
-    wait_for_inputs();
+    if (live) wait_for_inputs();
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) values[i] = load(args.x + row * args.k, i);
   }
 
   __device__ void swiglu() {
-    wait_for_inputs();
+    if (live) wait_for_inputs();
     Block16 up[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -80,13 +89,12 @@ struct Row {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) squares += values[i].sum_of_squares();
 
-    __shared__ float of_warp[32];
     const unsigned lane = threadIdx.x % 32;
     squares = sum_lanes<32>(squares);
-    if (lane == 0) of_warp[threadIdx.x / 32] = squares;
+    if (lane == 0) exchange.squares[threadIdx.x / 32] = squares;
     __syncthreads();
     squares = 0;
-    for (unsigned warp = 0; warp < blockDim.x / 32; ++warp) squares += of_warp[warp];
+    for (unsigned warp = 0; warp < blockDim.x / 32; ++warp) squares += exchange.squares[warp];
     const float scale = rsqrtf(squares / static_cast<float>(args.k) + args.epsilon);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -96,32 +104,30 @@ struct Row {
 
   // Each warp leaves its largest magnitude with every block of the cluster.
   __device__ float amax() const {
-    __shared__ uint32_t of_warp[32];
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) bits = max(bits, values[i].magnitude_bits());
     bits = __reduce_max_sync(kAllLanes, bits);
     const unsigned lane = threadIdx.x % 32;
     const unsigned warps = blockDim.x / 32;
-    uint32_t* slot = of_warp + blockIdx.y * warps + threadIdx.x / 32;
+    uint32_t* slot = exchange.maxima + blockIdx.y * warps + threadIdx.x / 32;
     if (gridDim.y == 1) {
       if (lane == 0) *slot = bits;
       __syncthreads();
-    } else {
+    } else if (live) {
 #if __CUDA_ARCH__ >= 900
-      const auto cluster = cooperative_groups::this_cluster();
-      if (lane < gridDim.y) *cluster.map_shared_rank(slot, lane) = bits;
-      cluster.sync();
+      if (lane < gridDim.y) send(bits, lane, slot, exchange.delivered);
+      exchange.delivered.wait(0);
 #endif
     }
-    return __uint_as_float(
-        __reduce_max_sync(kAllLanes, lane < gridDim.y * warps ? of_warp[lane] : 0U));
+    return __uint_as_float(__reduce_max_sync(
+        kAllLanes, live && lane < gridDim.y * warps ? exchange.maxima[lane] : 0U));
   }
 
   __device__ void store_e4m3(int i, uint4 bytes) const {
     const int64_t padded = ceil_div(args.k, 64) * 64;
     bytes = transpose_quad(inside(i) ? bytes : uint4{});
-    if (column(i) >= padded) return;
+    if (!live || column(i) >= padded) return;
     *reinterpret_cast<uint4*>(static_cast<uint8_t*>(args.operand.data) + row * padded + column(i)) =
         bytes;
   }
@@ -131,12 +137,12 @@ struct Row {
   }
 
   template <bool kUsual>
-  __device__ void quantize(const ExactScales& table, Widened widened) const {
+  __device__ void quantize(Widened widened) const {
     const float own = amax();
-    const float used = args.amax != nullptr ? *args.amax : own;
+    const float used = live && args.amax != nullptr ? *args.amax : own;
     const Rule rule = kUsual ? Rule::kFp8Exact : args.format.rule;
     const bool fp8 = !kUsual && args.format.activations == NumberFormat::kFp8;
-    if (column(0) == 0) {
+    if (live && column(0) == 0) {
       const float multiplier = fp8 ? fp8_multiplier(used) : outer_multiplier(rule, used);
       args.operand.multipliers[row] = own <= kFloatMax ? multiplier : own;
     }
@@ -151,9 +157,10 @@ struct Row {
         narrow ? store_e4m3(i, bytes) : store_bf16(i, widen_e4m3(bytes));
         continue;
       }
-      const Block16 rounded = with_signs(
-          rule == Rule::kFp8Exact ? table.round(block, outer) : round_by_rule(rule, block, outer),
-          block);
+      const Block16 rounded =
+          with_signs(rule == Rule::kFp8Exact ? exchange.table.round(block, outer)
+                                             : round_by_rule(rule, block, outer),
+                     block);
       narrow ? store_e4m3(i, round_to_e4m3([&](int j) { return rounded[j]; }))
              : store_bf16(i, rounded);
     }
@@ -161,35 +168,50 @@ struct Row {
 };
 
 // kUsual is the default recipe on Hopper, compiled apart so that it keeps to its registers.
-template <RowOp kOp, int kBlocks, bool kUsual>
+template <RowOp kOp, int kBlocks, bool kUsual, bool kRehearse = false>
 __global__ void __launch_bounds__(1024)
     prepare_kernel(const __grid_constant__ PrepareArgs args, Widened widened) {
-  __shared__ ExactScales table;
+  __shared__ Exchange exchange;
   release_dependents();
-  table.fill();
+  if (blockIdx.x >= args.rows) return;
+  exchange.table.fill();
 #if __CUDA_ARCH__ >= 900
-  // A block must have started before its peers may write to it.
-  if (gridDim.y > 1) cooperative_groups::this_cluster().sync();
+  if (gridDim.y > 1 && args.format.activations != NumberFormat::kBf16) {
+    if (threadIdx.x == 0) {
+      exchange.delivered.init(1);
+      exchange.delivered.arrive_expecting(gridDim.y * blockDim.x / 32 * sizeof(uint32_t));
+      publish_barriers();
+    }
+    cluster_sync();
+  }
 #endif
-  Row<kOp, kBlocks> row{args};
-  if constexpr (kOp == RowOp::kCopy) row.copy();
-  if constexpr (kOp == RowOp::kNorm) row.norm();
-  if constexpr (kOp == RowOp::kSwiGlu) row.swiglu();
-  if (args.values != nullptr) row.store(args.values);
-  if (args.format.activations != NumberFormat::kBf16) row.template quantize<kUsual>(table, widened);
+  // While the kernel before it still runs, a rehearsal draws the code into the caches.
+#pragma unroll 1
+  for (int pass = kRehearse ? 0 : 1; pass < 2; ++pass) {
+    Row<kOp, kBlocks> row{args, exchange, pass == 1};
+    if constexpr (kOp == RowOp::kCopy) row.copy();
+    if constexpr (kOp == RowOp::kNorm) row.norm();
+    if constexpr (kOp == RowOp::kSwiGlu) row.swiglu();
+    if (args.values != nullptr) row.store(args.values);
+    if (args.format.activations != NumberFormat::kBf16) row.template quantize<kUsual>(widened);
+    if (pass == 0) __syncthreads();
+  }
 }
 
 template <RowOp kOp, int kBlocks>
 void launch_prepare(const PrepareArgs& args, Widened widened, int64_t parts, Stream stream) {
   const bool usual = args.format.activations == NumberFormat::kBf16 ||
                      (args.format.activations == NumberFormat::kNvfp4 && widened == Widened::kE4M3);
-  const LaunchShape shape{.grid = dim3(args.rows, parts),
+  const int spread = parts == 1 && args.rows <= 128 ? TUNE("SPREAD", 1) : 1;
+  const LaunchShape shape{.grid = dim3(ceil_div(args.rows, spread) * spread, parts),
                           .block = dim3(32 * ceil_div(args.k, 32 * kBlockSize * kBlocks * parts)),
-                          .cluster = dim3(1, parts),
+                          .shared_bytes = args.rows <= 128 ? size_t(TUNE("PAD", 0)) * 1024 : 0,
+                          .cluster = dim3(spread, parts),
                           .overlap = true};
-  launch("prepare",
-         usual ? prepare_kernel<kOp, kBlocks, true> : prepare_kernel<kOp, kBlocks, false>, shape,
-         stream, args, widened);
+  auto* kernel = usual ? prepare_kernel<kOp, kBlocks, true> : prepare_kernel<kOp, kBlocks, false>;
+  if (usual && kBlocks == 1 && args.rows <= 128 && TUNE("REHEARSE", 1))
+    kernel = prepare_kernel<kOp, 1, true, true>;
+  launch("prepare", kernel, shape, stream, args, widened);
 }
 
 template <RowOp kOp>
@@ -198,10 +220,11 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
   // With few rows the wait for one row is all that counts, so several multiprocessors share it.
   const int64_t parts = ceil_div(warps, 4);
   if (kOp != RowOp::kNorm && parts >= TUNE("PARTS", 3) && parts <= kMaxCluster &&
-      compute_major() >= 9 && args.rows <= TUNE("SHARE", 128)) {
+      compute_major() >= 9 && args.rows <= TUNE("SHARE", 16)) {
     return launch_prepare<kOp, 1>(args, widened, parts, stream);
   }
-  if (warps <= TUNE("WARPS", 10)) return launch_prepare<kOp, 1>(args, widened, 1, stream);
+  if (warps <= (kOp == RowOp::kNorm ? 10 : args.rows <= 256 ? 32 : TUNE("WARPS", 6)))
+    return launch_prepare<kOp, 1>(args, widened, 1, stream);
   if (warps <= 64) return launch_prepare<kOp, 2>(args, widened, 1, stream);
   throw std::invalid_argument("the GPU kernels take rows of at most 32768 values, got " +
                               std::to_string(args.k) + "; run this layer on the CPU");

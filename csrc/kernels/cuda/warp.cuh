@@ -19,9 +19,9 @@ __device__ __forceinline__ uint32_t pack_exact(float low, float high) {
 }
 
 __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
-  uint32_t product = 0;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
-  return product;
+  const __nv_bfloat162 product = __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(a),
+                                            reinterpret_cast<const __nv_bfloat162&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
 }
 
 __device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
@@ -71,6 +71,12 @@ __device__ __forceinline__ float sum_lanes(float value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
   return value;
+}
+
+// Transposes an 8 x 8 matrix of 16-bit values, of which lane l holds pair l % 4 of row l / 4.
+__device__ __forceinline__ uint32_t transpose_8x8(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // Among four neighbouring lanes, word j of lane t becomes word t of lane j.

@@ -8,7 +8,6 @@
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace minite::cuda {
 namespace {
@@ -71,7 +70,7 @@ struct JobList {
   }
 };
 
-template <int kDim, int kSync>
+template <int kDim>
 struct Attend {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kPanels = kDim / 64;
@@ -139,8 +138,7 @@ struct Attend {
       for (int i = 0; i < kDim / 2; ++i) totals[i] = blends[i / 2 % 2](totals[i], values[i]);
     }
 
-    __device__ __forceinline__ void weigh(float (&scores)[64], uint32_t (&weights)[32],
-                                          bool fresh) {
+    __device__ __forceinline__ void weigh(float (&scores)[64], uint32_t (&weights)[32]) {
       float largest[2][2];
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
@@ -163,12 +161,8 @@ struct Attend {
 #pragma unroll
       for (int q = 0; q < 2; ++q)
         chunk[q].add(fades[q], {parts[q][0], parts[q][1], parts[q][2], parts[q][3]});
-      // A factor of one changes nothing, and late in a chunk it is the rule.
-      if (kSync & 4 ? (!fresh && __any_sync(kAllLanes, fades[0] != 1.0F || fades[1] != 1.0F))
-                    : true) {
 #pragma unroll
-        for (int i = 0; i < kDim / 2; ++i) values[i] *= fades[i / 2 % 2];
-      }
+      for (int i = 0; i < kDim / 2; ++i) values[i] *= fades[i / 2 % 2];
     }
   };
 
@@ -211,9 +205,10 @@ struct Attend {
 
   __device__ __forceinline__ void run_jobs(int warpgroup) const {
     constexpr int kBoth = 2 * kWarpgroupThreads;
+    // A turn on the tensor cores covers one tile's values and the next tile's scores.
     const auto take_turn = [&] { named_sync(1 + warpgroup, kBoth); };
     const auto pass_turn = [&] { named_arrive(2 - warpgroup, kBoth); };
-    if (kSync % 4 != 0 && warpgroup == 1) pass_turn();
+    if (warpgroup == 1) pass_turn();
     RingPosition ring;
     for (RingPosition slot;; slot.advance(2)) {
       memory.job_full[slot.stage].wait(slot.phase);
@@ -238,7 +233,7 @@ struct Attend {
             Wgmma<kTileKeys>::bf16(scores, queries + offset, keys + offset, i > 0);
           }
           wgmma_commit();
-          if (kSync % 4 == 2 && tile > 0) pass_turn();
+          if (tile > 0) pass_turn();
           meanwhile();
           wgmma_wait<0>();
           pin(scores);
@@ -255,13 +250,13 @@ struct Attend {
 
         if (tile == tiles - 1) mask(scores);
         uint32_t weights[32];
-        sums.weigh(scores, weights, fresh);
+        sums.weigh(scores, weights);
         pin(weights);
         pin(sums.values);
 
         memory.full[ring.stage].wait(ring.phase);
         const uint64_t values = tile_descriptor(memory.ring[ring.stage], kPanelBytes);
-        if (kSync % 4 != 0) take_turn();
+        take_turn();
         wgmma_begin();
 #pragma unroll
         for (int i = 0; i < kTileKeys / 16; ++i) {
@@ -269,7 +264,7 @@ struct Attend {
                                        i > 0 || !fresh);
         }
         wgmma_commit();
-        if (kSync % 4 == 1 || (kSync % 4 == 2 && tile == tiles - 1)) pass_turn();
+        if (tile == tiles - 1) pass_turn();
         wgmma_wait<0>();
         pin(sums.values);
         release(ring);
@@ -333,21 +328,7 @@ void attend(const AttendArgs& args, Stream stream) {
   const Params params{map(args.q, args.q_rows, shape.heads),
                       map(args.k, args.k_rows, shape.kv_heads),
                       map(args.v, args.k_rows, shape.kv_heads), args, launches++ % kCounters};
-  if (shape.head_dim == 64) return attend_with<Attend<64, 1>>(params, stream);
-  switch (TUNE("SYNC", 1)) {
-    case 0:
-      return attend_with<Attend<128, 0>>(params, stream);
-    case 1:
-      return attend_with<Attend<128, 1>>(params, stream);
-    case 2:
-      return attend_with<Attend<128, 2>>(params, stream);
-    case 4:
-      return attend_with<Attend<128, 4>>(params, stream);
-    case 5:
-      return attend_with<Attend<128, 5>>(params, stream);
-    case 6:
-      return attend_with<Attend<128, 6>>(params, stream);
-  }
+  (shape.head_dim == 64 ? attend_with<Attend<64>> : attend_with<Attend<128>>)(params, stream);
 }
 
 }  // namespace minite::cuda

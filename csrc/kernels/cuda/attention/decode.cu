@@ -8,13 +8,16 @@
 #include "kernels/cuda/attention/decode_tile.cuh"
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace minite::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kTeamHeads = 8;  // query heads that one block serves
+constexpr int kResident = 4;  // blocks on a multiprocessor
+constexpr int kStages = 3;
+constexpr int kMaxSplits = 32;
+constexpr int kSplitTiles = 8;  // a context is split further once each part keeps this many
+constexpr int kTeamHeads = 8;   // query heads that one block serves
 
 // One row's scratch memory: a counter for each team of heads, then for each chunk and head its
 // softmax, then its weighted values.
@@ -34,11 +37,12 @@ struct ScratchLayout {
 struct Params {
   DecodeArgs args;
   ScratchLayout scratch;
-  int group;  // query heads for each KV head
-  int teams;  // of a group
+  int group;         // query heads for each KV head
+  int teams;         // of a group
+  int least_splits;  // of a context, to fill the card
 };
 
-template <KvFormat kFormat, int kDim, int kStages>
+template <KvFormat kFormat, int kDim>
 struct Decode {
   using Tile = DecodeTile<kFormat, kDim>;
   using Turn = Rope<kDim>;
@@ -46,8 +50,7 @@ struct Decode {
 
   struct Memory {
     Tile ring[kStages];  // keys and values take turns
-    Bf16 queries[kTeamHeads][kDim + 8];
-    uint4 weights[4][32];
+    LeftOperands left;
     float4 parts[32];
     float4 largest[kTeamHeads];
     Barrier full[kStages];
@@ -70,13 +73,14 @@ struct Decode {
 
   const int all_tiles = position / kTileKeys + 1;
   const int all_chunks = chunks_before(all_tiles);
-  const int first_chunk = chunks_before(blockIdx.x * all_tiles / gridDim.x);
-  const int end_chunk = chunks_before((blockIdx.x + 1) * all_tiles / gridDim.x);
+  const unsigned splits = min(gridDim.x, max(params.least_splits, all_tiles / kSplitTiles));
+  const int first_chunk = chunks_before(min(blockIdx.x, splits) * all_tiles / splits);
+  const int end_chunk = chunks_before(min(blockIdx.x + 1, splits) * all_tiles / splits);
   const int first_tile = first_tile_of(first_chunk);
   const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
 
   CachedBlock<kFormat, kDim> fresh;  // the new key or value, in the lanes that made it
-  uint32_t queries[kDim / 8];
+
   ChunkSoftmax<kDim> chunk;
   MergedSoftmax merged;
   float values[4][4] = {};
@@ -118,16 +122,16 @@ struct Decode {
     const int page = args.page_table[row * args.max_pages + position / kPageTokens];
     wait_for_inputs();
     const Block16 turned = rope.turn(input, head, Turn::load(input, row, head), gain);
-    if (role() < 0) turned.store(memory.queries[role() + kTeamHeads] + Turn::column());
+    if (role() < 0) {
+      uint4* mine = memory.left[threadIdx.x % Turn::kLanes] + 4 * (role() + kTeamHeads);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) mine[i] = {turned.pairs[i], 0, turned.pairs[4 + i], 0};
+    }
     __syncthreads();
     if (end_chunk == all_chunks && warp == kTeamHeads * Turn::kLanes / 32) {
       fresh.encode(turned);
       if (role() < 2 && first_in_group == 0)
         fresh.store(*piece(page, role() == 1), position % kPageTokens);
-    }
-#pragma unroll
-    for (int i = 0; i < kDim / 8; ++i) {
-      queries[i] = reinterpret_cast<const uint32_t*>(memory.queries[lane / 4])[4 * i + lane % 4];
     }
   }
 
@@ -155,7 +159,7 @@ struct Decode {
     }
 
     float scores[8];
-    keys.score(scores, queries, warp);
+    keys.score(scores, memory.left, warp);
     float largest = -INFINITY;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -177,19 +181,22 @@ struct Decode {
     }
     const Tile& cached = await(turn + 1);
     cached.apply_outer(scores, warp);
-    memory.weights[warp][lane] = pack_bf16(scores);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      memory.left[2 * warp + i][lane].y = pack_bf16(scores[4 * i], scores[4 * i + 1]);
+      memory.left[2 * warp + i][lane].w = pack_bf16(scores[4 * i + 2], scores[4 * i + 3]);
+    }
     reinterpret_cast<float*>(memory.parts + lane)[warp] = part;
     __syncthreads();
 
     chunk.add(fade, memory.parts[lane]);
     if (!has_values) return;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 2][i % 2] *= fade;
+    for (int i = 0; i < 8; ++i) values[i / 2][2 + i % 2] *= fade;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       if (kLast && 32 * quarter >= tokens) break;
-      cached.template accumulate<kLast>(values, memory.weights[quarter][lane], quarter, warp,
-                                        tokens - 32 * quarter);
+      cached.template accumulate<kLast>(values, memory.left, quarter, warp, tokens - 32 * quarter);
     }
   }
 
@@ -219,10 +226,10 @@ struct Decode {
 
   __device__ __forceinline__ void close_chunk(int index) {
     const float2 softmax = chunk.close();
-    const float4 low{values[0][0], values[0][1], values[1][0], values[1][1]};
-    const float4 high{values[2][0], values[2][1], values[3][0], values[3][1]};
+    const float4 low{values[0][2], values[0][3], values[1][2], values[1][3]};
+    const float4 high{values[2][2], values[2][3], values[3][2], values[3][3]};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 2][i % 2] = 0;
+    for (int i = 0; i < 8; ++i) values[i / 2][2 + i % 2] = 0;
     if (alone()) return merge(softmax, low, high);
     if (!has_output) return;
     saved_values(index)[0] = low;
@@ -301,7 +308,7 @@ struct Decode {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResident)
     decode_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) uint8_t decode_memory[];
   release_dependents();
@@ -318,26 +325,20 @@ void decode(const DecodeArgs& args, Stream stream) {
   if (args.input.rows == 0) return;
   const AttentionShape shape = args.input.shape;
   const int group = shape.heads / shape.kv_heads;
-  const Params params{args, ScratchLayout(shape, args.max_pages), group,
-                      ceil_div(group, kTeamHeads)};
-  const int teams = shape.kv_heads * params.teams;
-  const int64_t most = ceil_div(args.max_pages * kPageTokens, kShortChunkTiles * kTileKeys);
-  const int64_t splits =
-      std::clamp<int64_t>(TUNE("BLOCKS", 8) * multiprocessors() / (args.input.rows * teams), 1,
-                          std::min<int64_t>(most, 32));
+  const int teams = ceil_div(group, kTeamHeads);
+  const int tiles = static_cast<int>(ceil_div(args.max_pages * kPageTokens, kTileKeys));
+  const int to_fill =
+      static_cast<int>(kResident * multiprocessors() / (args.input.rows * shape.kv_heads * teams));
+  const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
+  const int splits = std::min(std::max(least_splits, tiles / kSplitTiles), kMaxSplits);
+  const Params params{args, ScratchLayout(shape, args.max_pages), group, teams, least_splits};
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
-    const auto go = [&]<int kStages>() {
-      using Kernel = Decode<kFormat, kDim, kStages>;
-      const LaunchShape grid{.grid = dim3(TUNE("SPLITS", splits), teams, args.input.rows),
-                             .block = kThreads,
-                             .shared_bytes = sizeof(typename Kernel::Memory),
-                             .overlap = true};
-      launch("decode", decode_kernel<Kernel>, grid, stream, params);
-    };
-    if constexpr (kDim == 128 && kFormat != KvFormat::kBf16) {
-      if (TUNE("STAGES", 3) == 4) return go.template operator()<4>();
-    }
-    go.template operator()<3>();
+    using Kernel = Decode<kFormat, kDim>;
+    const LaunchShape grid{.grid = dim3(splits, shape.kv_heads * teams, args.input.rows),
+                           .block = kThreads,
+                           .shared_bytes = sizeof(typename Kernel::Memory),
+                           .overlap = true};
+    launch("decode", decode_kernel<Kernel>, grid, stream, params);
   });
 }
 

@@ -1,6 +1,6 @@
 // The two products of decoding, over one tile of the cache in shared memory.
 //
-// Up to eight query heads are the first rows of an `mma.sync`, whose sums over 16 have the bits of
+// Up to eight query heads are rows of an `mma.sync`, whose sums over 16 have the bits of
 // prefill's `wgmma`. Outer scales are powers of two, so they can wait for the scores and weights.
 #pragma once
 
@@ -10,13 +10,16 @@
 
 namespace minite::cuda {
 
-// Only sums[0] and sums[1] belong to a query.
-__device__ __forceinline__ void multiply_eight_rows(float (&sums)[4], uint32_t a0, uint32_t a1,
-                                                    uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %8, %5, %8},"
-      " {%6, %7}, {%0, %1, %2, %3};"
+// The left operand of both products, for each 16 dimensions or keys and each lane. Rows 0 to 7 (x
+// and z) are the queries, and rows 8 to 15 (y and w) their weights. Each product ignores the
+// other's half of the result, and an operand is one load with no registers to clear.
+using LeftOperands = uint4[kTileKeys / 16][32];
+
+__device__ __forceinline__ void multiply(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      " {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a0), "r"(a1), "r"(b0), "r"(b1), "r"(0U));
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
 // One strip of 32 tokens, eight tokens to a word. A lane gets units 2 * (lane % 4) and the next of
@@ -70,8 +73,9 @@ struct DecodeTile {
                                              : *reinterpret_cast<const uint16_t*>(scales);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            const uint32_t selector = (kTransposed ? 0x4240U : 0x4040U) + i / 2 * 0x0101U;
-            out[i] = widen_nvfp4(words[eight], i, widen_scales(__byte_perm(bytes, 0, selector)));
+            out[i] =
+                widen_nvfp4(words[eight], i,
+                            kTransposed ? widen_scales(bytes, i / 2) : widen_scale(bytes, i / 2));
           }
         }
       }
@@ -92,8 +96,8 @@ struct DecodeTile {
     }
   }
 
-  // As keys: q . k for one quarter of the tile. queries[i] holds dimensions 8 * i + 2 * (lane % 4).
-  __device__ __forceinline__ void score(float (&scores)[8], const uint32_t (&queries)[kDim / 8],
+  // As keys: q . k for one quarter of the tile.
+  __device__ __forceinline__ void score(float (&scores)[8], const LeftOperands& left,
                                         int quarter) const {
     float sums[4][4] = {};
 #pragma unroll
@@ -101,10 +105,11 @@ struct DecodeTile {
       uint32_t pairs[4][4];
       widen<false>(pairs, quarter, part);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int d = i / 4 * 2;
-        multiply_eight_rows(sums[i % 4], queries[4 * part + d], queries[4 * part + d + 1],
-                            pairs[i % 4][d], pairs[i % 4][d + 1]);
+      for (int step = 0; step < 2; ++step) {
+        const uint4 a = left[2 * part + step][threadIdx.x % 32];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          multiply(sums[i], a, pairs[i][2 * step], pairs[i][2 * step + 1]);
       }
     }
 #pragma unroll
@@ -115,17 +120,17 @@ struct DecodeTile {
   // As values: adds one quarter's weighted values, for 32 dimensions. With kPartial, only the first
   // `tokens` of the quarter have been written.
   template <bool kPartial>
-  __device__ __forceinline__ void accumulate(float (&sums)[4][4], uint4 weights, int quarter,
-                                             int part, int tokens) const {
+  __device__ __forceinline__ void accumulate(float (&sums)[4][4], const LeftOperands& left,
+                                             int quarter, int part, int tokens) const {
     uint32_t pairs[4][4];
     widen<true>(pairs, quarter, part);
-    uint32_t a[4] = {weights.x, weights.y, weights.z, weights.w};
+    uint4 a[2] = {left[2 * quarter][threadIdx.x % 32], left[2 * quarter + 1][threadIdx.x % 32]};
     if constexpr (kPartial) {
 #pragma unroll
       for (int eight = 0; eight < 4; ++eight) {
         const int written = tokens - 8 * eight - 2 * static_cast<int>(threadIdx.x % 4);
         const uint32_t mask = written > 1 ? ~0U : written == 1 ? 0xFFFFU : 0U;
-        a[eight] &= mask;
+        (eight % 2 == 0 ? a[eight / 2].y : a[eight / 2].w) &= mask;
 #pragma unroll
         for (uint32_t& pair : pairs[eight]) pair &= mask;
       }
@@ -133,7 +138,7 @@ struct DecodeTile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int k = i / 4 * 2;
-      multiply_eight_rows(sums[i % 4], a[k], a[k + 1], pairs[k][i % 4], pairs[k + 1][i % 4]);
+      multiply(sums[i % 4], a[i / 4], pairs[k][i % 4], pairs[k + 1][i % 4]);
     }
   }
 };

@@ -50,24 +50,34 @@ __device__ __forceinline__ uint32_t widen_fp8(uint32_t units, int i) {
   return multiply_bf16((extended << 4) & 0x87F087F0U, 0x7B807B80U);
 }
 
-// An NVFP4 unit scatters its four codes so that one shift moves most of them into BF16's fields.
+// An NVFP4 unit scatters its four codes so that few instructions move each into BF16's fields:
+// magnitudes start at bits 6, 3, 0 and 9, and signs are bits 15, 12, 14 and 13.
 __device__ __forceinline__ uint32_t place_code(uint32_t code, int i) {
-  const uint32_t fields = (code & 8U) << 12 | (code & 7U) << 6;
-  if (i < 3) return fields >> (3 * i);
-  return (fields & 0x8000U) >> 1 | (fields & 0x0100U) << 5 | (fields & 0x00C0U) << 4;
+  return (code & 7U) << (0x9036 >> (4 * i) & 15) | (code >> 3) << (0xDECF >> (4 * i) & 15);
 }
 
-// Two block scales, which are never subnormal, as BF16 times 2^118. They come in bytes 0 and 2.
-__device__ __forceinline__ uint32_t widen_scales(uint32_t bytes) {
-  return bytes * 16 + 0x77007700U;
+// Block scales are never subnormal, so moving their fields makes them BF16, times 2^118.
+inline constexpr uint32_t kScaleBias = 0x77007700U;
+
+// Scale `block` of each of two tokens' pairs of scales.
+__device__ __forceinline__ uint32_t widen_scales(uint32_t bytes, int block) {
+  return __byte_perm(bytes, 0, block == 0 ? 0x4240 : 0x4341) * 16 + kScaleBias;
 }
 
-// Value i of each of two NVFP4 units, as a BF16 pair.
+// Scale `block` of one token's pair, twice.
+__device__ __forceinline__ uint32_t widen_scale(uint32_t bytes, int block) {
+  const uint32_t wide = __dp2a_lo(16U << (16 * block), bytes, kScaleBias);
+  const __nv_bfloat162 twice = __low2bfloat162(reinterpret_cast<const __nv_bfloat162&>(wide));
+  return reinterpret_cast<const uint32_t&>(twice);
+}
+
+// Value i of each of two NVFP4 units, as a BF16 pair. One product makes two shifts at once.
 __device__ __forceinline__ uint32_t widen_nvfp4(uint32_t units, int i, uint32_t scales) {
-  const uint32_t fields = i < 3 ? (units << (3 * i)) & 0x81C081C0U
-                                : ((units << 1) & 0x80008000U) | ((units >> 5) & 0x01000100U) |
-                                      ((units >> 4) & 0x00C000C0U);
-  return multiply_bf16(fields, scales);
+  const uint32_t moved = i == 0   ? units
+                         : i == 1 ? units << 3
+                         : i == 2 ? (units & 0x40074007U) * (2 + 64)
+                                  : ((units >> 3) & 0x05C005C0U) * (1 + 32);
+  return multiply_bf16(moved & 0x81C081C0U, scales);
 }
 
 // One lane's block of a head on its way to the cache. The head's kDim / 16 lanes are neighbours.

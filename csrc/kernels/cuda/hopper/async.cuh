@@ -15,6 +15,15 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// A block's dynamic shared memory. Passing its address through a shuffle keeps it in a register:
+// the assembler would otherwise work it out again, slowly, in each round of a loop.
+template <typename Memory>
+__device__ __forceinline__ Memory& block_memory() {
+  extern __shared__ __align__(1024) uint8_t dynamic_memory[];
+  const uint32_t address = __shfl_sync(kAllLanes, shared_address(dynamic_memory), 0);
+  return *static_cast<Memory*>(__cvta_shared_to_generic(address));
+}
+
 // The same shared-memory location in another block of the cluster.
 __device__ __forceinline__ uint32_t peer_address(const void* pointer, int block) {
   uint32_t address = 0;
@@ -28,10 +37,19 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// Keeps a block alive until its peers have read its shared memory. It orders nothing, so it does
-// not wait for this block's own stores.
+// The two halves of a cluster barrier that orders nothing but publish_barriers().
+__device__ __forceinline__ void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Keeps a block alive while its peers may still reach into its shared memory.
 __device__ __forceinline__ void cluster_leave() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  cluster_arrive();
+  cluster_wait();
 }
 
 __device__ __forceinline__ void named_sync(int id, int threads) {
@@ -67,6 +85,11 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
+  // The phase also waits for this thread's earlier copy_word() calls. It is not an arrival.
+  __device__ __forceinline__ void await_copied_words() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
   __device__ __forceinline__ void wait(uint32_t phase) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -94,6 +117,11 @@ struct RingPosition {
   }
 };
 
+__device__ __forceinline__ void copy_word(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 __device__ __forceinline__ void load_bytes(void* shared, const void* global, uint32_t bytes,
                                            Barrier& barrier) {
   asm volatile(
@@ -103,8 +131,28 @@ __device__ __forceinline__ void load_bytes(void* shared, const void* global, uin
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_bytes(const void* global, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+// Writes `value` to `place` in another block, and counts its bytes at that block's `barrier`.
+template <typename Value>
+__device__ __forceinline__ void send(const Value& value, int block, Value* place,
+                                     Barrier& barrier) {
+  const auto* words = reinterpret_cast<const uint32_t*>(&value);
+  const uint32_t to = peer_address(place, block);
+  const uint32_t counter = peer_address(&barrier, block);
+#define MINITE_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (sizeof(Value) == 4) {
+    asm volatile(MINITE_SEND ".b32 [%0], %2, [%1];" ::"r"(to), "r"(counter), "r"(words[0])
+                 : "memory");
+  } else if constexpr (sizeof(Value) == 8) {
+    asm volatile(MINITE_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(counter), "r"(words[0]),
+                 "r"(words[1])
+                 : "memory");
+  } else {
+    static_assert(sizeof(Value) == 16);
+    asm volatile(MINITE_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(counter),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+  }
+#undef MINITE_SEND
 }
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
@@ -135,14 +183,17 @@ __device__ __forceinline__ void load_tile_for_pair(void* shared, const CUtensorM
 __device__ __forceinline__ void store_tile(const void* shared, const CUtensorMap& map, int row,
                                            int column) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
       "r"(column), "r"(row), "r"(shared_address(shared))
       : "memory");
 }
 
-// Returns once all but the last kPending of this thread's store_tile() calls have read their
-// source.
+// Closes a group of this thread's store_tile() calls, which may be empty.
+__device__ __forceinline__ void commit_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns once all but the last kPending groups have read their source.
 template <int kPending>
 __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");

@@ -103,6 +103,12 @@ class HopperGemm final : public GemmBackend {
     if (args.rows == 0 || args.n == 0) return;
     (args.format.weights == NumberFormat::kBf16 ? dense_gemm : packed_gemm)(args, stream);
   }
+
+  void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
+    if (args.gemm.rows == 0 || args.gemm.n == 0) return;
+    gemm_by_expert(gather_operand(args, operand_bytes(args.gemm.format, 1, args.gemm.k), stream),
+                   stream);
+  }
 };
 
 }  // namespace

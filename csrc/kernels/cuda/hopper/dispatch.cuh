@@ -7,61 +7,68 @@
 namespace minite::cuda {
 
 // The time of a tiled GEMM, in tokens: rounds of tiles, each with a fixed cost beside its width.
-inline int64_t tiled_cost(const GemmArgs& args, int tile_tokens) {
-  const int64_t tiles = ceil_div(args.rows, tile_tokens) * ceil_div(args.n, 4 * kWarpgroupFeatures);
-  return ceil_div(tiles, multiprocessors() / 2) * (tile_tokens + 32);
+template <int kTokens>
+int tiled_cost(const GemmArgs& args) {
+  return ceil_div(BandOrder<kTokens>(args).most_tiles(), multiprocessors() / 2) *
+         (kTokens + TUNE("FIXED", 32));
+}
+
+template <typename Weights>
+void many_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
+  constexpr bool kWidestSegmented = sizeof(typename Weights::Partial) == 4;
+  const int cost_128 = tiled_cost<128>(args);
+  const int cost_192 = tiled_cost<192>(args);
+  if (tiled_cost<256>(args) <= std::min(cost_128, cost_192) && TUNE("WIDE", 1)) {
+    if (segments.count == 1) return tiled_gemm<Weights, false>(args, BandOrder<256>(args), stream);
+    if constexpr (kWidestSegmented)
+      return tiled_gemm<Weights, true>(args, BandOrder<256>(args), stream);
+  }
+  const auto run = [&](auto order) {
+    segments.count == 1 ? tiled_gemm<Weights, false>(args, order, stream)
+                        : tiled_gemm<Weights, true>(args, order, stream);
+  };
+  cost_192 <= cost_128 ? run(BandOrder<192>(args)) : run(BandOrder<128>(args));
+}
+
+template <typename Weights, int kTokens>
+void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
+  const int64_t blocks =
+      ceil_div(args.n, 2 * kWarpgroupFeatures) * segments.count * ceil_div(args.rows, kTokens);
+  // Half a multiprocessor's shared memory lets the next GEMM load its weights beside this one.
+  const int budget = TUNE("BUDGET", kTokens <= 32 ? 110 : 200) * 1024;
+  if (blocks > multiprocessors() && segments.count == 1 && TUNE("THREE", 1))
+    return split_gemm<Weights, kTokens, 3>(args, TUNE("BUDGET3", budget / 1024) * 1024, stream);
+  split_gemm<Weights, kTokens, 2>(args, budget, stream);
 }
 
 template <typename Weights>
 void dispatch_gemm(const GemmArgs& args, Stream stream) {
-  const int small = TUNE("BUDGET", 48) * 1024;
-  const int large = TUNE("BUDGET", 104) * 1024;
-  Segments segments(args.n, static_cast<int>(ceil_div(args.k, Weights::kStepElements)));
-  TUNE_SEGMENTS
-  switch (TUNE("KERNEL", 0)) {
-    case 81:
-      return split_gemm<Weights, 8, 1>(args, small, stream);
-    case 82:
-      return split_gemm<Weights, 8, 2>(args, small, stream);
-    case 321:
-      return split_gemm<Weights, 32, 1>(args, small, stream);
-    case 322:
-      return split_gemm<Weights, 32, 2>(args, small, stream);
-    case 641:
-      return split_gemm<Weights, 64, 1>(args, small, stream);
-    case 642:
-      return split_gemm<Weights, 64, 2>(args, small, stream);
-    case 1282:
-      return split_gemm<Weights, 128, 2>(args, large, stream);
-    case 128:
-      return tiled_gemm<Weights, 128, true>(args, stream);
-    case 160:
-      return tiled_gemm<Weights, 160, true>(args, stream);
-    case 192:
-      return tiled_gemm<Weights, 192, true>(args, stream);
-    case 256:
-      return tiled_gemm<Weights, 256, false>(args, stream);
+  const Segments segments(args.n, Weights(args, 1));
+  if (args.rows <= 8) return few_tokens<Weights, 8>(args, segments, stream);
+  if (args.rows <= 16) return few_tokens<Weights, 16>(args, segments, stream);
+  if (args.rows <= 32) return few_tokens<Weights, 32>(args, segments, stream);
+  if (args.rows <= 64) return few_tokens<Weights, 64>(args, segments, stream);
+  // Whole tiles must fill the card: half of it, or twice over if one row of blocks would do.
+  const int enough = args.rows <= 128 ? multiprocessors() : multiprocessors() / 4;
+  if (args.n % 8 == 0 && BandOrder<128>(args).most_tiles() >= enough) {
+    return many_tokens<Weights>(args, segments, stream);
   }
-  if (args.rows <= 8) return split_gemm<Weights, 8, 1>(args, small, stream);
-  if (args.rows <= 16) return split_gemm<Weights, 16, 1>(args, small, stream);
-  if (args.rows <= 32) return split_gemm<Weights, 32, 1>(args, small, stream);
-  if (args.rows <= 64) return split_gemm<Weights, 64, 2>(args, large, stream);
-  if (args.rows <= 256 || args.n % 8 != 0) return split_gemm<Weights, 128, 2>(args, large, stream);
+  few_tokens<Weights, 128>(args, segments, stream);
+}
 
-  const int64_t cost_128 = tiled_cost(args, 128);
-  const int64_t cost_160 = tiled_cost(args, 160);
-  const int64_t cost_192 = tiled_cost(args, 192);
-  const int64_t least = std::min({cost_128, cost_160, cost_192});
-  if (segments.count == 1 && tiled_cost(args, 256) <= least) {
-    return tiled_gemm<Weights, 256, false>(args, stream);
-  }
-  if (cost_192 == least) return tiled_gemm<Weights, 192, true>(args, stream);
-  if (cost_160 == least) return tiled_gemm<Weights, 160, true>(args, stream);
-  tiled_gemm<Weights, 128, true>(args, stream);
+// An expert's sum is one segment: there are tiles enough without cutting it.
+template <typename Weights>
+void dispatch_grouped_gemm(const GroupedGemmArgs& args, Stream stream) {
+  const int64_t mean_rows = args.gemm.rows / args.num_experts;
+  if (mean_rows <= 24) return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<32>(args), stream);
+  if (mean_rows <= TUNE("MEAN", 128))
+    return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<128>(args), stream);
+  tiled_gemm<Weights, false>(args.gemm, ExpertOrder<256>(args), stream);
 }
 
 // Instantiated in files of their own, which compile side by side.
 void packed_gemm(const GemmArgs& args, Stream stream);
 void dense_gemm(const GemmArgs& args, Stream stream);
+void gemm_by_expert(const GroupedGemmArgs& args, Stream stream);
 
 }  // namespace minite::cuda

@@ -4,6 +4,8 @@
 // family serves 1 to 256 tokens a tile. A step covers 128 bytes of each token's row.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <algorithm>
 
 #include "kernels/cuda/hopper/wgmma.cuh"
@@ -22,11 +24,13 @@ struct Segments {
   int steps;
   int count;
 
-  Segments(int64_t n, int total_steps) : steps(total_steps) {
-    // Enough blocks to draw the card's memory bandwidth from a narrow weight...
-    const int for_blocks = std::min<int>(256 / ceil_div(n, kWarpgroupFeatures), steps / 4);
-    // ...and sums short enough for the FP8 accumulator, which keeps about 14 bits.
-    count = std::clamp(std::max(for_blocks, ceil_div(steps, 32)), 1, kMaxSegments);
+  template <typename Weights>
+  Segments(int64_t n, const Weights& weights) : steps(weights.steps) {
+    // A narrow weight is cut until about a hundred blocks share it, a block to a multiprocessor.
+    const int for_blocks =
+        std::min<int>(TUNE("BLOCKS", 100) / ceil_div(n, 2 * kWarpgroupFeatures), steps / 4);
+    count =
+        std::clamp(std::max(for_blocks, ceil_div(steps, Weights::kLongestSum)), 1, kMaxSegments);
   }
 
   __device__ __forceinline__ int start(int segment) const { return segment * steps / count; }
@@ -36,6 +40,22 @@ struct Segments {
 struct PackedWeights {
   static constexpr int kElementBytes = 1;
   static constexpr int kStepElements = kTileRowBytes;
+  static constexpr int kLongestSum = 32;  // steps; the FP8 accumulator keeps about 14 bits
+
+  // Two sums of whole segments. FP16 leaves registers for the widest tile, and rounds eight times
+  // finer than the output. The scale keeps 32,768 products of the largest operands finite.
+  struct Partial {
+    static constexpr float kScale = 0x1p17F;
+    __half2 pair;
+
+    static __device__ __forceinline__ Partial of(float first, float second) {
+      return {__floats2half2_rn(first * (1 / kScale), second * (1 / kScale))};
+    }
+    __device__ __forceinline__ void add(Partial next) { pair = __hadd2_rn(pair, next.pair); }
+    __device__ __forceinline__ float2 value() const {
+      return {__low2float(pair) * kScale, __high2float(pair) * kScale};
+    }
+  };
 
   // 64 features by one step, in the order that a warpgroup's threads want them. In each half of the
   // step a thread has one whole 16-block of two features, so one look-up serves 16 codes; the
@@ -49,6 +69,12 @@ struct PackedWeights {
   struct Table {
     uint2 rows[64];
 
+    __device__ __forceinline__ uint2 find(uint32_t scales, int byte) const {
+      const uint32_t address =
+          __dp4a(scales, uint32_t{sizeof(uint2)} << (8 * byte), shared_address(rows));
+      return *static_cast<const uint2*>(__cvta_shared_to_generic(address));
+    }
+
     __device__ __forceinline__ void fill(int thread) {
       if (thread >= 64) return;
       const float scale = decode_e4m3(static_cast<uint8_t>(2 * thread));
@@ -61,11 +87,11 @@ struct PackedWeights {
     }
   };
 
-  const Tile* tiles;  // [feature tile][step]
+  const Tile* tiles;  // [expert][feature tile][step]
   int last_feature_tile;
   int steps;
 
-  explicit PackedWeights(const GemmArgs& args)
+  PackedWeights(const GemmArgs& args, int /*experts*/)
       : tiles(static_cast<const Tile*>(args.weight)),
         last_feature_tile(static_cast<int>((args.n - 1) / kWarpgroupFeatures)),
         steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
@@ -73,17 +99,10 @@ struct PackedWeights {
   static int64_t operand_columns(int64_t k) { return ceil_div(k, 64) * 64; }
 
   // A tile past the last feature reads the last one; its results are never stored.
-  __device__ __forceinline__ const Tile* find(int feature_tile, int step) const {
-    return tiles + int64_t{min(feature_tile, last_feature_tile)} * steps + step;
-  }
-
-  __device__ __forceinline__ void load(Tile& tile, int feature_tile, int step,
+  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
                                        Barrier& full) const {
-    load_bytes(&tile, find(feature_tile, step), sizeof(Tile), full);
-  }
-
-  __device__ __forceinline__ void prefetch(int feature_tile, int step, int count) const {
-    prefetch_bytes(find(feature_tile, step), count * sizeof(Tile));
+    const int64_t row = expert * (last_feature_tile + 1) + min(feature_tile, last_feature_tile);
+    load_bytes(&tile, tiles + row * steps + step, sizeof(Tile), full);
   }
 
   // A word holds eight magnitudes in its nibbles. The spare bits hold the signs, placed where the
@@ -97,7 +116,8 @@ struct PackedWeights {
     };
     const uint32_t magnitudes = word & 0x77777777U;
     first = look_up(magnitudes) | (word & 0x80808080U);
-    second = look_up(magnitudes >> 16) | ((word << 4) & 0x80808080U);
+    // A dot product stands in for the shift by 16, as the logic unit is the busy one.
+    second = look_up(__dp2a_lo(magnitudes, 0x0100U, 0U)) | ((word << 4) & 0x80808080U);
   }
 
   // Starts one step and calls `previous_done` once the step before it no longer reads its stage.
@@ -112,8 +132,8 @@ struct PackedWeights {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint4 codes = tile.codes[half][thread];
-      const uint2 upper = table.rows[(scales >> (16 * half)) & 0xFFU];
-      const uint2 lower = table.rows[(scales >> (16 * half + 8)) & 0xFFU];
+      const uint2 upper = table.find(scales, 2 * half);
+      const uint2 lower = table.find(scales, 2 * half + 1);
       wgmma_wait<1>();
       if (half == 1) previous_done();
       uint32_t a[8];
@@ -134,6 +154,19 @@ struct PackedWeights {
 struct DenseWeights {
   static constexpr int kElementBytes = 2;
   static constexpr int kStepElements = kTileRowBytes / 2;
+  static constexpr int kLongestSum = 1 << 20;
+
+  struct Partial {
+    float2 pair;
+
+    static __device__ __forceinline__ Partial of(float first, float second) {
+      return {{first, second}};
+    }
+    __device__ __forceinline__ void add(Partial next) {
+      pair = {pair.x + next.pair.x, pair.y + next.pair.y};
+    }
+    __device__ __forceinline__ float2 value() const { return pair; }
+  };
 
   struct Tile {
     uint8_t bytes[kWarpgroupFeatures * kTileRowBytes];
@@ -144,22 +177,21 @@ struct DenseWeights {
   };
 
   CUtensorMap map;
+  int n;
   int steps;
 
-  explicit DenseWeights(const GemmArgs& args)
-      : map(tile_map(args.weight, 2, args.n, args.k, kWarpgroupFeatures)),
+  DenseWeights(const GemmArgs& args, int experts)
+      : map(tile_map(args.weight, 2, experts * args.n, args.k, kWarpgroupFeatures)),
+        n(static_cast<int>(args.n)),
         steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
 
   static int64_t operand_columns(int64_t k) { return k; }
 
-  __device__ __forceinline__ void load(Tile& tile, int feature_tile, int step,
+  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
                                        Barrier& full) const {
-    load_tile(&tile, map, feature_tile * kWarpgroupFeatures, step * kStepElements, full);
+    load_tile(&tile, map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements,
+              full);
   }
-
-  // A BF16 layer is too large for the L2 cache to hold ahead of time.
-  __device__ __forceinline__ void prefetch(int /*feature_tile*/, int /*step*/,
-                                           int /*count*/) const {}
 
   template <int kTokens, typename Done>
   static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,

@@ -1,7 +1,8 @@
 // The GEMM for few tokens, where reading the weights takes the time.
 //
-// A block sums one segment of one tile, and its cluster adds the segments through shared memory. It
-// starts on its weights while the kernels before it still run.
+// A block sums one segment of one tile. The blocks of a cluster deal the tile's pieces out among
+// them, and each adds the segments of its own. A block starts on its weights while the kernels
+// before it still run.
 #pragma once
 
 #include "kernels/cuda/hopper/operands.cuh"
@@ -17,14 +18,27 @@ struct SplitGemm {
   static constexpr int kMaxStages = 16;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + kWarpgroups * sizeof(typename Weights::Tile);
-  static constexpr int kSumStride = kFeatures + 4;  // spreads a warp's writes over all banks
-  static constexpr int kSumBytes = kTokens * kSumStride * sizeof(float);
 
-  // The stages follow it: all token tiles, then all weight tiles. The sums later take their place.
+  // A lane's share of a piece, which is one warp's 16 features of 8 tokens.
+  using Partial = typename Weights::Partial;
+  struct alignas(2 * sizeof(Partial)) Share {
+    Partial upper;
+    Partial lower;  // eight features on
+  };
+  using Piece = Share[32];
+
+  static constexpr int inbox_bytes(int segments) {
+    return segments == 1
+               ? 0
+               : ceil_div(kMultipliers / 32 * kTokens / 8, segments) * segments * sizeof(Piece);
+  }
+
+  // All token tiles follow it, then all weight tiles, then the inbox.
   struct alignas(1024) Header {
     Barrier full[kMaxStages];
     Barrier empty[kMaxStages];
-    float token_multipliers[kTokens];
+    Barrier delivered;  // the inbox and the token multipliers
+    alignas(8) float token_multipliers[kTokens];
     typename Weights::Table table;
   };
 
@@ -34,7 +48,6 @@ struct SplitGemm {
     GemmArgs args;
     Segments segments;
     int stages;
-    int prefetch;
   };
 
   const Params& params;
@@ -42,6 +55,12 @@ struct SplitGemm {
   const int first_step = params.segments.start(blockIdx.x);
   const int steps = params.segments.start(blockIdx.x + 1) - first_step;
   const int first_token = blockIdx.z * kTokens;
+  const int tokens = static_cast<int>(min(int64_t{kTokens}, params.args.rows - first_token));
+  const int warp_pieces = ceil_div(tokens, 8);
+  const int segments = params.segments.count;
+  const int segment = blockIdx.x;
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
 
   __device__ uint8_t* token_tile(int stage) const {
     return reinterpret_cast<uint8_t*>(&header + 1) + stage * kTokenBytes;
@@ -52,15 +71,16 @@ struct SplitGemm {
         token_tile(params.stages))[stage * kWarpgroups + warpgroup];
   }
 
-  __device__ float* sum_row(int token) const {
-    return reinterpret_cast<float*>(token_tile(0)) + token * kSumStride;
+  // Piece p goes to block p % segments, and there to row p / segments of the inbox.
+  __device__ Share* inbox(int row, int from) const {
+    return reinterpret_cast<Piece*>(&weight_tile(params.stages, 0))[row * segments + from] + lane;
   }
 
   __device__ void load_weights(int stage, int step) const {
     header.full[stage].arrive_expecting(kStageBytes);
 #pragma unroll
     for (int i = 0; i < kWarpgroups; ++i) {
-      params.weights.load(weight_tile(stage, i), blockIdx.y * kWarpgroups + i, first_step + step,
+      params.weights.load(weight_tile(stage, i), 0, blockIdx.y * kWarpgroups + i, first_step + step,
                           header.full[stage]);
     }
   }
@@ -70,17 +90,32 @@ struct SplitGemm {
               (first_step + step) * Weights::kStepElements, header.full[stage]);
   }
 
+  __device__ void load_token_multipliers() const {
+    const float* multipliers = params.args.x.multipliers;
+#pragma unroll
+    for (int token = lane; token < kTokens; token += 32) {
+      if (multipliers == nullptr || token >= tokens) {
+        header.token_multipliers[token] = 1.0F;
+        continue;
+      }
+      copy_word(header.token_multipliers + token, multipliers + first_token + token);
+    }
+  }
+
   // The first stages go out one to a lane; lane 0 then refills them as they empty.
-  __device__ void load(int lane) const {
+  __device__ void load() const {
     const int ahead = min(steps, params.stages);
     if (lane < ahead) load_weights(lane, lane);
     if (lane == 0) prefetch_map(params.tokens);
-    if (params.prefetch && lane < kWarpgroups && ahead < steps && blockIdx.z == 0) {
-      params.weights.prefetch(blockIdx.y * kWarpgroups + lane, first_step + ahead, steps - ahead);
-    }
+    const int own_pieces = (kMultipliers / 32 * warp_pieces + segments - 1 - segment) / segments;
+    if (segments > 1) cluster_wait();
     wait_for_inputs();
     if (lane < ahead) load_tokens(lane, lane);
+    load_token_multipliers();
+    header.delivered.await_copied_words();
+    __syncwarp();
     if (lane != 0) return;
+    header.delivered.arrive_expecting(segments > 1 ? own_pieces * segments * sizeof(Piece) : 0);
     RingPosition ring;
     for (int step = ahead; step < steps; ++step, ring.advance(params.stages)) {
       header.empty[ring.stage].wait(ring.phase);
@@ -89,24 +124,13 @@ struct SplitGemm {
     }
   }
 
-  // Leaves this segment's sums in shared memory, a row for each token.
-  __device__ void multiply() const {
-    const int thread = threadIdx.x;
-    const int lane = thread % 32;
-    const GemmArgs& args = params.args;
-    wait_for_inputs();
-    float token_multiplier = 1.0F;
-    if (args.x.multipliers != nullptr && thread < kTokens && first_token + thread < args.rows) {
-      token_multiplier = args.x.multipliers[first_token + thread];
-    }
-
-    float sums[kTokens / 2];
+  __device__ void sum_segment(float (&sums)[kTokens / 2]) const {
     RingPosition ring;
     int previous = 0;
     for (int step = 0; step < steps; ++step, ring.advance(params.stages)) {
       header.full[ring.stage].wait(ring.phase);
-      Weights::template multiply<kTokens>(sums, weight_tile(ring.stage, thread / kWarpgroupThreads),
-                                          header.table, token_tile(ring.stage), step > 0, [&] {
+      Weights::template multiply<kTokens>(sums, weight_tile(ring.stage, warp / 4), header.table,
+                                          token_tile(ring.stage), step > 0, [&] {
                                             if (step > 0 && lane == 0)
                                               header.empty[previous].arrive();
                                           });
@@ -114,81 +138,100 @@ struct SplitGemm {
     }
     wgmma_wait<0>();
     pin(sums);
-
-    named_sync(1, kMultipliers);  // the sums overwrite stages that other warps were reading
-    if (thread < kTokens) header.token_multipliers[thread] = token_multiplier;
-    float* mine = sum_row(2 * (lane % 4)) + thread / 32 * 16 + lane / 4;
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i)
-      mine[(i / 4 * 8 + i % 2) * kSumStride + i / 2 % 2 * 8] = sums[i];
   }
 
-  // A thread stores four neighbouring features of every few tokens.
-  struct Columns {
-    int64_t first;
-    float multipliers[4];
-    float biases[4];
+  // What a thread needs to store its warp's pieces. It is all read before the sums are ready.
+  struct Writer {
+    float multipliers[2];
+    float biases[2];
+    Bf16* out;  // four neighbouring features of token lane / 4 of the first piece
+    int64_t n;
+    int features;  // how many lie inside the matrix from `out` on
   };
 
-  __device__ Columns columns() const {
+  __device__ Writer writer() const {
     const GemmArgs& args = params.args;
-    Columns result{int64_t{blockIdx.y} * kFeatures + threadIdx.x % (kFeatures / 4) * 4, {}, {}};
+    const int64_t first = int64_t{blockIdx.y} * kFeatures + 16 * warp;
+    const int64_t mine = first + lane % 2 * 8 + lane % 4 / 2 * 4;
+    Writer result{{},
+                  {},
+                  args.out + (first_token + lane / 4) * args.n + mine,
+                  args.n,
+                  static_cast<int>(args.n - mine)};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t feature = min(result.first + i, args.n - 1);
+    for (int i = 0; i < 2; ++i) {
+      const int64_t feature = min(first + lane / 4 + 8 * i, args.n - 1);
       result.multipliers[i] = args.weight_multipliers ? args.weight_multipliers[feature] : 1.0F;
       result.biases[i] = args.bias ? to_float(args.bias[feature]) : 0.0F;
     }
     return result;
   }
 
-  __device__ float4 add_segments(const float* sums) const {
-    const int count = params.segments.count;
-    if (count == 1) return *reinterpret_cast<const float4*>(sums);
-    float4 parts[kMaxSegments];
-#pragma unroll
-    for (int i = 0; i < kMaxSegments; ++i) {
-      if (i >= count) break;
-      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(parts[i].x), "=f"(parts[i].y), "=f"(parts[i].z), "=f"(parts[i].w)
-                   : "r"(peer_address(sums, i)));
+  __device__ void store(const Writer& writer, int piece, float2 upper, float2 lower) const {
+    const float2 scale =
+        reinterpret_cast<const float2*>(header.token_multipliers)[4 * piece + lane % 4];
+    const auto features = [&](float2 sums, int i) {
+      return transpose_8x8(
+          pack_bf16(finish(sums.x, scale.x, writer.multipliers[i], writer.biases[i]),
+                    finish(sums.y, scale.y, writer.multipliers[i], writer.biases[i])));
+    };
+    const uint32_t low = features(upper, 0);
+    const uint32_t high = features(lower, 1);
+    const bool odd = lane % 2 == 1;
+    const uint32_t taken = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+    const uint2 four = odd ? uint2{taken, high} : uint2{low, taken};
+    if (8 * piece + lane / 4 >= tokens || writer.features <= 0) return;
+    Bf16* out = writer.out + 8 * piece * writer.n;
+    if (writer.n % 4 == 0) {
+      *reinterpret_cast<uint2*>(out) = four;
+      return;
     }
-    float4 total = parts[0];
-#pragma unroll
-    for (int i = 1; i < kMaxSegments; ++i) {
-      if (i >= count) break;
-      total = {total.x + parts[i].x, total.y + parts[i].y, total.z + parts[i].z,
-               total.w + parts[i].w};
+#pragma unroll 1
+    for (int i = 0; i < min(4, writer.features); ++i) {
+      out[i] = {static_cast<uint16_t>((i < 2 ? four.x : four.y) >> (16 * (i % 2)))};
     }
-    return total;
   }
 
-  __device__ void store(const Columns& mine) const {
-    const GemmArgs& args = params.args;
-    const int tokens = static_cast<int>(min(int64_t{kTokens}, args.rows - first_token));
-    constexpr int kTokensAtOnce = kMultipliers / (kFeatures / 4);
-    const int count = params.segments.count;
-    if (mine.first >= args.n) return;
+  __device__ void multiply_alone() const {
+    const Writer mine = writer();
+    float sums[kTokens / 2];
+    sum_segment(sums);
+    header.delivered.wait(0);
+#pragma unroll
+    for (int i = 0; i < kTokens / 8; ++i) {
+      store(mine, i, {sums[4 * i], sums[4 * i + 1]}, {sums[4 * i + 2], sums[4 * i + 3]});
+    }
+  }
+
+  __device__ void multiply_shared() const {
+    const Writer mine = writer();
+    int block = warp * warp_pieces % segments;
+    int row = warp * warp_pieces / segments;
+    int own_piece = segment - block + (segment < block ? segments : 0);
+    int own_row = row + (segment < block ? 1 : 0);
+    cluster_wait();
+    float sums[kTokens / 2];
+    sum_segment(sums);
+#pragma unroll
+    for (int i = 0; i < kTokens / 8; ++i) {
+      if (i >= warp_pieces) break;
+      const Share share{Partial::of(sums[4 * i], sums[4 * i + 1]),
+                        Partial::of(sums[4 * i + 2], sums[4 * i + 3])};
+      send(share, block, inbox(row, segment), header.delivered);
+      if (++block == segments) block = 0, ++row;
+    }
+    header.delivered.wait(0);
 #pragma unroll 2
-    for (int token = threadIdx.x / (kFeatures / 4) * count + blockIdx.x; token < tokens;
-         token += kTokensAtOnce * count) {
-      const float4 total = add_segments(sum_row(token) + mine.first % kFeatures);
-      float values[4] = {total.x, total.y, total.z, total.w};
+    for (; own_piece < warp_pieces; own_piece += segments, ++own_row) {
+      Share total = *inbox(own_row, 0);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] =
-            finish(values[i], header.token_multipliers[token], mine.multipliers[i], mine.biases[i]);
+      for (int from = 1; from < kMaxSegments; ++from) {
+        if (from >= segments) continue;
+        const Share next = *inbox(own_row, from);
+        total.upper.add(next.upper);
+        total.lower.add(next.lower);
       }
-      Bf16* out = args.out + (first_token + token) * args.n + mine.first;
-      if (args.n % 4 == 0) {
-        *reinterpret_cast<uint2*>(out) = {pack_bf16(values[0], values[1]),
-                                          pack_bf16(values[2], values[3])};
-        continue;
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (mine.first + i < args.n) out[i] = {static_cast<uint16_t>(pack_bf16(values[i], 0.0F))};
-      }
+      store(mine, own_piece, total.upper.value(), total.lower.value());
     }
   }
 
@@ -198,54 +241,39 @@ struct SplitGemm {
     if (thread < params.stages) {
       header.full[thread].init(1);
       header.empty[thread].init(kMultipliers / 32);
+      if (thread == 0) header.delivered.init(1);
       publish_barriers();
     }
     header.table.fill(thread);
     __syncthreads();
-
-    Columns mine{};
-    if (thread < kMultipliers) {
-      mine = columns();
-      multiply();
-    } else {
-      load(thread % 32);
-      __syncwarp();
-    }
-    const bool shared = params.segments.count > 1;
-    if (shared) {
-      cluster_sync();
-    } else {
-      __syncthreads();
-    }
-    if (thread < kMultipliers) store(mine);
-    if (shared) cluster_leave();
+    if (segments > 1) cluster_arrive();
+    if (thread >= kMultipliers) return load();
+    segments > 1 ? multiply_shared() : multiply_alone();
   }
 };
 
 template <typename Gemm>
 __global__ void __launch_bounds__(Gemm::kThreads, Gemm::kLeastResident)
     split_gemm_kernel(const __grid_constant__ typename Gemm::Params params) {
-  extern __shared__ __align__(1024) uint8_t split_memory[];
-  Gemm{params, *reinterpret_cast<typename Gemm::Header*>(split_memory)}.run();
+  Gemm{params, block_memory<typename Gemm::Header>()}.run();
 }
 
-// `stage_budget` is the shared memory, in bytes, that a block may spend on stages.
+// A block spends about `budget` bytes of shared memory.
 template <typename Weights, int kTokens, int kWarpgroups>
-void split_gemm(const GemmArgs& args, int stage_budget, Stream stream) {
+void split_gemm(const GemmArgs& args, int budget, Stream stream) {
   using Gemm = SplitGemm<Weights, kTokens, kWarpgroups>;
-  const Weights weights(args);
-  Segments segments(args.n, weights.steps);
-  TUNE_SEGMENTS
+  const Weights weights(args, 1);
+  const Segments segments(args.n, weights);
+  const int fixed = sizeof(typename Gemm::Header) + Gemm::inbox_bytes(segments.count);
   const int stages = std::clamp(
-      std::min(stage_budget / Gemm::kStageBytes, ceil_div(segments.steps, segments.count)), 2,
+      std::min((budget - fixed) / Gemm::kStageBytes, ceil_div(segments.steps, segments.count)), 2,
       Gemm::kMaxStages);
-  const typename Gemm::Params params{
-      token_map<Weights>(args, kTokens), weights, args, segments, stages, TUNE("PREFETCH", 1)};
+  const typename Gemm::Params params{token_map<Weights>(args, kTokens), weights, args, segments,
+                                     stages};
   const LaunchShape shape{
       .grid = dim3(segments.count, ceil_div(args.n, Gemm::kFeatures), ceil_div(args.rows, kTokens)),
       .block = Gemm::kThreads,
-      .shared_bytes =
-          sizeof(typename Gemm::Header) + std::max(stages * Gemm::kStageBytes, Gemm::kSumBytes),
+      .shared_bytes = static_cast<size_t>(fixed + stages * Gemm::kStageBytes),
       .cluster = dim3(segments.count),
       .overlap = true};
   launch("split_gemm", split_gemm_kernel<Gemm>, shape, stream, params);

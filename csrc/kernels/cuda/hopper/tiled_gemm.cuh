@@ -1,24 +1,24 @@
-// The GEMM for many tokens, where the tensor cores take the time.
+// The GEMM for many tokens, where the tensor cores take the time, and for experts.
 //
 // Blocks persist and walk whole tiles, segment by segment. The two blocks of a cluster take
 // neighbouring features of the same tokens, and each loads half of the tokens for both.
 #pragma once
 
-#include "kernels/cuda/hopper/operands.cuh"
+#include "kernels/cuda/hopper/tile_order.cuh"
 
 namespace minite::cuda {
 
-// kSegmented keeps a second set of sums, which limits a tile to 192 tokens.
-template <typename Weights, int kTokens, bool kSegmented>
+// kSegmented keeps a second set of sums, which limits a tile of BF16 weights to 192 tokens.
+template <typename Weights, typename Order, bool kSegmented>
 struct TiledGemm {
-  static constexpr int kPairFeatures = 4 * kWarpgroupFeatures;
+  static constexpr int kTokens = Order::kTokens;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + 2 * sizeof(typename Weights::Tile);
   static constexpr int kStages = 192 * 1024 / kStageBytes;
   static constexpr int kStoreTokens = 32;
   static constexpr int kStoreBuffers = 4;
-  static constexpr int kBandTiles = 8;  // token tiles that go through the features together
+  static constexpr int kNarrowTokens = 64;  // an expert's short last tile multiplies only these
 
   struct Memory {
     uint8_t tokens[kStages][kTokenBytes];
@@ -36,34 +36,17 @@ struct TiledGemm {
     Weights weights;
     GemmArgs args;
     Segments segments;
-    int token_tiles;
-    int feature_pairs;
-  };
-
-  struct Tile {
-    int first_token;
-    int feature_tile;  // the first of this block's two
+    Order order;
   };
 
   const Params& params;
   Memory& memory;
 
-  __device__ int tiles() const { return params.token_tiles * params.feature_pairs; }
-
-  // Tiles that run at one time form a near-square, so their operands stay in the L2 cache.
-  __device__ Tile find(int index) const {
-    const int band = index / (kBandTiles * params.feature_pairs);
-    const int within = index % (kBandTiles * params.feature_pairs);
-    const int height = min(kBandTiles, params.token_tiles - band * kBandTiles);
-    return {(band * kBandTiles + within % height) * kTokens,
-            within / height * 4 + static_cast<int>(blockIdx.x % 2) * 2};
-  }
-
   __device__ void load() const {
     const int half = blockIdx.x % 2;
     RingPosition ring;
-    for (int index = blockIdx.x / 2; index < tiles(); index += gridDim.x / 2) {
-      const Tile tile = find(index);
+    Order order = params.order;
+    for (OutputTile tile; order.next(tile);) {
 #pragma unroll 1
       for (int step = 0; step < params.segments.steps; ++step, ring.advance(kStages)) {
         Barrier& full = memory.full[ring.stage];
@@ -72,30 +55,32 @@ struct TiledGemm {
         load_tile_for_pair(memory.tokens[ring.stage] + half * kTokenBytes / 2, params.tokens,
                            tile.first_token + half * kTokens / 2, step * Weights::kStepElements,
                            full);
-        params.weights.load(memory.weights[ring.stage][0], tile.feature_tile, step, full);
-        params.weights.load(memory.weights[ring.stage][1], tile.feature_tile + 1, step, full);
+        params.weights.load(memory.weights[ring.stage][0], tile.expert, tile.feature_tile, step,
+                            full);
+        params.weights.load(memory.weights[ring.stage][1], tile.expert, tile.feature_tile + 1, step,
+                            full);
       }
     }
   }
 
   // Starts copying a tile's multipliers, which would not fit in registers beside the sums.
-  __device__ void fetch_multipliers(int warpgroup, int first_token, int first_feature) const {
+  __device__ void fetch_multipliers(int warpgroup, const OutputTile& tile,
+                                    int first_feature) const {
     const GemmArgs& args = params.args;
     if (args.weight_multipliers == nullptr) return;
 #pragma unroll
     for (int i = threadIdx.x % kWarpgroupThreads; i < kTokens + kWarpgroupFeatures;
          i += kWarpgroupThreads) {
       const float* source =
-          i < kTokens
-              ? args.x.multipliers + min(int64_t{first_token + i}, args.rows - 1)
-              : args.weight_multipliers + min(int64_t{first_feature + i - kTokens}, args.n - 1);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                       shared_address(&memory.multipliers[warpgroup][i])),
-                   "l"(source));
+          i < kTokens ? args.x.multipliers + min(int64_t{tile.first_token + i}, args.rows - 1)
+                      : args.weight_multipliers + tile.expert * args.n +
+                            min(int64_t{first_feature + i - kTokens}, args.n - 1);
+      copy_word(&memory.multipliers[warpgroup][i], source);
     }
   }
 
-  __device__ void sum_segment(float (&sums)[kTokens / 2], int steps, int warpgroup,
+  template <int kSums>
+  __device__ void sum_segment(float (&sums)[kSums], int steps, int warpgroup,
                               RingPosition& ring) const {
     const int lane = threadIdx.x % 32;
     int previous = 0;
@@ -105,10 +90,10 @@ struct TiledGemm {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance(kStages)) {
       memory.full[ring.stage].wait(ring.phase);
-      Weights::template multiply<kTokens>(sums, memory.weights[ring.stage][warpgroup], memory.table,
-                                          memory.tokens[ring.stage], step > 0, [&] {
-                                            if (step > 0) release();
-                                          });
+      Weights::template multiply<2 * kSums>(sums, memory.weights[ring.stage][warpgroup],
+                                            memory.table, memory.tokens[ring.stage], step > 0, [&] {
+                                              if (step > 0) release();
+                                            });
       previous = ring.stage;
     }
     wgmma_wait<0>();
@@ -116,8 +101,45 @@ struct TiledGemm {
     release();
   }
 
+  __device__ void add_segments(float (&sums)[kTokens / 2], int warpgroup,
+                               RingPosition& ring) const {
+    using Partial = typename Weights::Partial;
+    const Segments& segments = params.segments;
+    Partial totals[kTokens / 4];
+#pragma unroll
+    for (Partial& total : totals) total = Partial::of(-0.0F, -0.0F);  // x + -0 is x for every x
+#pragma unroll 1
+    for (int segment = 0; segment < segments.count; ++segment) {
+      sum_segment(sums, segments.start(segment + 1) - segments.start(segment), warpgroup, ring);
+#pragma unroll
+      for (int i = 0; i < kTokens / 4; ++i)
+        totals[i].add(Partial::of(sums[2 * i], sums[2 * i + 1]));
+    }
+#pragma unroll
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const float2 pair = totals[i].value();
+      sums[2 * i] = pair.x;
+      sums[2 * i + 1] = pair.y;
+    }
+  }
+
+  // The copy engine would write a whole piece, and so into the next expert's rows.
+  __device__ void store_rows(const uint8_t* piece, int rows, int first_token,
+                             int first_feature) const {
+    const GemmArgs& args = params.args;
+    const int eighth = threadIdx.x % 8;
+    const int feature = first_feature + 8 * eighth;
+#pragma unroll 1
+    for (int row = threadIdx.x % kWarpgroupThreads / 8; row < rows && feature < args.n;
+         row += kWarpgroupThreads / 8) {
+      *reinterpret_cast<uint4*>(args.out + (first_token + row) * args.n + feature) =
+          reinterpret_cast<const uint4*>(piece + row * kTileRowBytes)[eighth ^ (row % 8)];
+    }
+  }
+
   // Transposes the sums into [token, feature] pieces and hands each to the copy engine.
-  __device__ void store(const float (&sums)[kTokens / 2], int warpgroup, int first_token,
+  template <int kSums>
+  __device__ void store(const float (&sums)[kSums], int warpgroup, const OutputTile& tile,
                         int first_feature, int& buffer) const {
     const GemmArgs& args = params.args;
     const int thread = threadIdx.x % kWarpgroupThreads;
@@ -140,7 +162,8 @@ struct TiledGemm {
     const int offset = row * kTileRowBytes + ((thread / 32 * 2 + lane / 8 % 2) ^ (lane % 8)) * 16;
 
 #pragma unroll
-    for (int piece = 0; piece < kTokens; piece += kStoreTokens) {
+    for (int piece = 0; piece < 2 * kSums; piece += kStoreTokens) {
+      if (Order::kRagged && piece >= tile.tokens) break;
       uint8_t* out = memory.out[warpgroup][buffer];
       buffer = (buffer + 1) % kStoreBuffers;
 #pragma unroll
@@ -165,30 +188,41 @@ struct TiledGemm {
       // Waiting before the barrier tells every thread that the next buffer is free too.
       if (thread == 0) wait_for_stores<kStoreBuffers - 2>();
       named_sync(1 + warpgroup, kWarpgroupThreads);
-      if (thread == 0) store_tile(out, params.out, first_token + piece, first_feature);
+      if (Order::kRagged && tile.tokens - piece < kStoreTokens) {
+        store_rows(out, tile.tokens - piece, tile.first_token + piece, first_feature);
+      } else if (thread == 0) {
+        store_tile(out, params.out, tile.first_token + piece, first_feature);
+      }
+      if (thread == 0) commit_stores();
     }
+  }
+
+  template <int kWidth>
+  __device__ void run_tile(int warpgroup, const OutputTile& tile, RingPosition& ring,
+                           int& buffer) const {
+    const int first_feature = (tile.feature_tile + warpgroup) * kWarpgroupFeatures;
+    fetch_multipliers(warpgroup, tile, first_feature);
+    float sums[kWidth / 2];
+    if constexpr (kSegmented) {
+      add_segments(sums, warpgroup, ring);
+    } else {
+      sum_segment(sums, params.segments.steps, warpgroup, ring);
+    }
+    store(sums, warpgroup, tile, first_feature, buffer);
   }
 
   __device__ void multiply(int warpgroup) const {
     RingPosition ring;
     int buffer = 0;
-    for (int index = blockIdx.x / 2; index < tiles(); index += gridDim.x / 2) {
-      const Tile tile = find(index);
-      const int first_feature = (tile.feature_tile + warpgroup) * kWarpgroupFeatures;
-      fetch_multipliers(warpgroup, tile.first_token, first_feature);
-      float total[kTokens / 2];
-      const Segments& segments = params.segments;
-      sum_segment(total, kSegmented ? segments.start(1) : segments.steps, warpgroup, ring);
-      if constexpr (kSegmented) {
-#pragma unroll 1
-        for (int segment = 1; segment < segments.count; ++segment) {
-          float sums[kTokens / 2];
-          sum_segment(sums, segments.start(segment + 1) - segments.start(segment), warpgroup, ring);
-#pragma unroll
-          for (int i = 0; i < kTokens / 2; ++i) total[i] += sums[i];
+    Order order = params.order;
+    for (OutputTile tile; order.next(tile);) {
+      if constexpr (Order::kRagged && kTokens > kNarrowTokens) {
+        if (tile.tokens <= kNarrowTokens) {
+          run_tile<kNarrowTokens>(warpgroup, tile, ring, buffer);
+          continue;
         }
       }
-      store(total, warpgroup, tile.first_token, first_feature, buffer);
+      run_tile<kTokens>(warpgroup, tile, ring, buffer);
     }
     wait_for_stores<0>();
   }
@@ -203,6 +237,7 @@ struct TiledGemm {
     memory.table.fill(thread);
     cluster_sync();
     wait_for_inputs();
+    if (kTokens <= kNarrowTokens) release_dependents();
     const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
     if (warpgroup == 2) {
       keep_few_registers();
@@ -220,26 +255,22 @@ struct TiledGemm {
 template <typename Gemm>
 __global__ void __launch_bounds__(Gemm::kThreads, 1)
     tiled_gemm_kernel(const __grid_constant__ typename Gemm::Params params) {
-  extern __shared__ __align__(1024) uint8_t tiled_memory[];
-  Gemm{params, *reinterpret_cast<typename Gemm::Memory*>(tiled_memory)}.run();
+  Gemm{params, block_memory<typename Gemm::Memory>()}.run();
 }
 
 // Needs n to be a multiple of 8.
-template <typename Weights, int kTokens, bool kSegmented>
-void tiled_gemm(const GemmArgs& args, Stream stream) {
-  using Gemm = TiledGemm<Weights, kTokens, kSegmented>;
+template <typename Weights, bool kSegmented, typename Order>
+void tiled_gemm(const GemmArgs& args, const Order& order, Stream stream) {
+  using Gemm = TiledGemm<Weights, Order, kSegmented>;
   static_assert(sizeof(typename Gemm::Memory) <= 227 * 1024);
-  const Weights weights(args);
-  Segments segments(args.n, weights.steps);
-  TUNE_SEGMENTS
-  const typename Gemm::Params params{token_map<Weights>(args, kTokens / 2),
+  const Weights weights(args, order.experts);
+  const typename Gemm::Params params{token_map<Weights>(args, Order::kTokens / 2),
                                      tile_map(args.out, 2, args.rows, args.n, Gemm::kStoreTokens),
                                      weights,
                                      args,
-                                     segments,
-                                     static_cast<int>(ceil_div(args.rows, kTokens)),
-                                     static_cast<int>(ceil_div(args.n, Gemm::kPairFeatures))};
-  const int pairs = std::min(params.token_tiles * params.feature_pairs, multiprocessors() / 2);
+                                     Segments(args.n, weights),
+                                     order};
+  const int pairs = std::min(order.most_tiles(), multiprocessors() / 2);
   const LaunchShape shape{.grid = dim3(2 * pairs),
                           .block = Gemm::kThreads,
                           .shared_bytes = sizeof(typename Gemm::Memory),
