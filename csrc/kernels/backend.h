@@ -25,7 +25,7 @@ struct Backend {
 const Backend& reference_backend();
 const Backend& cpu_backend();
 
-// In the CUDA library. They differ in their GEMMs, and `hopper` in its prefill attention too.
+// In the CUDA library. They differ in their GEMMs, and `hopper` in its attention too.
 const Backend& hopper_backend();
 const Backend& blackwell_backend();
 const Backend& tensor_core_backend();

@@ -3,11 +3,11 @@
 namespace minite {
 namespace {
 
-Backend with_gemm(const char* name, const GemmBackend& gemm) {
+Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKernels& attention) {
   return {name,
           gemm,
           cuda::format_kernels(),
-          cuda::attention_kernels(),
+          attention,
           cuda::token_kernels(),
           cuda::backward_kernels(),
           &cuda::routing_kernels()};
@@ -16,17 +16,19 @@ Backend with_gemm(const char* name, const GemmBackend& gemm) {
 }  // namespace
 
 const Backend& hopper_backend() {
-  static const Backend backend = with_gemm("hopper", cuda::hopper_gemm());
+  static const Backend backend = assemble("hopper", cuda::hopper_gemm(), cuda::hopper_attention());
   return backend;
 }
 
 const Backend& tensor_core_backend() {
-  static const Backend backend = with_gemm("tensor_core", cuda::tensor_core_gemm());
+  static const Backend backend =
+      assemble("tensor_core", cuda::tensor_core_gemm(), cuda::portable_attention());
   return backend;
 }
 
 const Backend& blackwell_backend() {
-  static const Backend backend = with_gemm("blackwell", cuda::blackwell_gemm());
+  static const Backend backend =
+      assemble("blackwell", cuda::blackwell_gemm(), cuda::portable_attention());
   return backend;
 }
 

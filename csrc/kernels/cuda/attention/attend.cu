@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "kernels/cuda/attention/entries.h"
-#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/attention/query_pair.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 
 namespace minite::cuda {
@@ -124,83 +124,9 @@ struct Attend {
     }
   }
 
-  // A thread holds two queries, eight apart. Element i of a fragment belongs to query i / 2 % 2.
-  struct Sums {
-    ChunkSoftmax<kDim> chunk[2];
-    MergedSoftmax merged[2];
-    float values[kDim / 2];
-    float totals[kDim / 2];
-
-    __device__ __forceinline__ void merge_chunk() {
-      const Blend blends[2] = {merged[0].absorb(chunk[0].close()),
-                               merged[1].absorb(chunk[1].close())};
-#pragma unroll
-      for (int i = 0; i < kDim / 2; ++i) totals[i] = blends[i / 2 % 2](totals[i], values[i]);
-    }
-
-    __device__ __forceinline__ void weigh(float (&scores)[64], uint32_t (&weights)[32]) {
-      float largest[2][2];
-#pragma unroll
-      for (int i = 0; i < 64; ++i) {
-        float& mine = largest[i / 2 % 2][i % 2];
-        mine = i < 4 ? scores[i] : fmaxf(mine, scores[i]);
-      }
-      float fades[2];
-#pragma unroll
-      for (int q = 0; q < 2; ++q)
-        fades[q] = chunk[q].raise(max_over_quad(fmaxf(largest[q][0], largest[q][1])));
-      float parts[2][4];
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const float first = chunk[i % 2].weight(scores[2 * i]);
-        const float second = chunk[i % 2].weight(scores[2 * i + 1]);
-        float& part = parts[i % 2][i / 8];
-        part = (i % 8 < 2 ? first : part + first) + second;
-        weights[i] = pack_bf16(first, second);
-      }
-#pragma unroll
-      for (int q = 0; q < 2; ++q)
-        chunk[q].add(fades[q], {parts[q][0], parts[q][1], parts[q][2], parts[q][3]});
-#pragma unroll
-      for (int i = 0; i < kDim / 2; ++i) values[i] *= fades[i / 2 % 2];
-    }
-  };
-
-  static __device__ __forceinline__ int first_query() {
-    return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  }
-
-  static __device__ __forceinline__ void mask(float (&scores)[64]) {
-    const int last = first_query() - 2 * static_cast<int>(threadIdx.x % 4);
-#pragma unroll
-    for (int i = 0; i < 64; ++i) {
-      if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > last) scores[i] = -INFINITY;
-    }
-  }
-
   __device__ __forceinline__ void release(RingPosition& ring) const {
     if (threadIdx.x % 32 == 0) memory.empty[ring.stage].arrive();
     ring.advance(kStages);
-  }
-
-  __device__ __forceinline__ void store(const Sums& sums, const Job& job) const {
-    const AttendArgs& args = params.args;
-#pragma unroll
-    for (int q = 0; q < 2; ++q) {
-      const int64_t row = job.row + first_query() + 8 * q;
-      const bool inside = row >= job.first_row && row < job.end_row;
-      auto* out = reinterpret_cast<uint4*>(args.out + (row * args.shape.heads + job.head) * kDim);
-#pragma unroll
-      for (int part = 0; part < kDim / 32; ++part) {
-        const uint4 eight = gather_output(sums.merged[q], [&](int i) {
-          return sums.totals[16 * part + i / 2 * 4 + 2 * q + i % 2];
-        });
-        if (inside) out[4 * part + threadIdx.x % 4] = eight;
-      }
-      if (inside && args.log_sum_exp != nullptr && threadIdx.x % 4 == 0) {
-        args.log_sum_exp[job.head * args.q_rows + row] = sums.merged[q].log_sum_exp();
-      }
-    }
   }
 
   __device__ __forceinline__ void run_jobs(int warpgroup) const {
@@ -216,7 +142,7 @@ struct Attend {
       if (tiles == 0) return;
       const uint64_t queries =
           tile_descriptor(memory.queries[slot.stage][0] + warpgroup * kPanelBytes / 2);
-      Sums sums;
+      QueryPair<kDim> sums;
 #pragma unroll
       for (float& total : sums.totals) total = 0;
 #pragma unroll 1
@@ -248,7 +174,7 @@ struct Attend {
         }
         release(ring);
 
-        if (tile == tiles - 1) mask(scores);
+        if (tile == tiles - 1) mask_later_keys(scores, first_query());
         uint32_t weights[32];
         sums.weigh(scores, weights);
         pin(weights);
@@ -271,7 +197,7 @@ struct Attend {
       }
       sums.merge_chunk();
       const Job job = memory.jobs[slot.stage];
-      store(sums, job);
+      sums.store(params.args, job.head, job.row + first_query(), job.first_row, job.end_row);
       __syncwarp();
       if (threadIdx.x % 32 == 0) memory.job_empty[slot.stage].arrive();
     }

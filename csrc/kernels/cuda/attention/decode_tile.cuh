@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/attention/page.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
-#include "kernels/cuda/hopper/async.cuh"
+#include "kernels/cuda/mma.cuh"
 
 namespace minite::cuda {
 
@@ -15,29 +15,15 @@ namespace minite::cuda {
 // other's half of the result, and an operand is one load with no registers to clear.
 using LeftOperands = uint4[kTileKeys / 16][32];
 
-__device__ __forceinline__ void multiply(float (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
-      " {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-}
-
 // One strip of 32 tokens, eight tokens to a word. A lane gets units 2 * (lane % 4) and the next of
 // token lane / 4; transposed, it gets unit lane / 4 of tokens 2 * (lane % 4) and the next.
 template <bool kTransposed>
 __device__ __forceinline__ void load_strip(uint32_t (&words)[4], const uint4* tokens) {
-  const uint32_t address = shared_address(tokens + threadIdx.x % 32);
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-  }
+  const uint4 four = load_matrices<kTransposed>(tokens + threadIdx.x % 32);
+  words[0] = four.x;
+  words[1] = four.y;
+  words[2] = four.z;
+  words[3] = four.w;
 }
 
 template <KvFormat kFormat, int kDim>
@@ -109,7 +95,7 @@ struct DecodeTile {
         const uint4 a = left[2 * part + step][threadIdx.x % 32];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          multiply(sums[i], a, pairs[i][2 * step], pairs[i][2 * step + 1]);
+          multiply_16x8(sums[i], a, pairs[i][2 * step], pairs[i][2 * step + 1]);
       }
     }
 #pragma unroll
@@ -138,7 +124,7 @@ struct DecodeTile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int k = i / 4 * 2;
-      multiply(sums[i % 4], a[i / 4], pairs[k][i % 4], pairs[k + 1][i % 4]);
+      multiply_16x8(sums[i % 4], a[i / 4], pairs[k][i % 4], pairs[k + 1][i % 4]);
     }
   }
 };

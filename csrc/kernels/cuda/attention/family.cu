@@ -7,8 +7,9 @@ namespace {
 
 class Attention final : public AttentionKernels {
  public:
+  explicit Attention(bool portable) : portable_(portable) {}
+
   std::string refusal(AttentionShape shape) const override {
-    if (compute_major() != 9) return "attention needs a Hopper GPU (sm_90); use one, or device=cpu";
     if (shape.head_dim == 64 || shape.head_dim == 128) return "";
     return "attention on the GPU takes a head size of 64 or 128, got " +
            std::to_string(shape.head_dim) + "; use device=cpu";
@@ -26,14 +27,26 @@ class Attention final : public AttentionKernels {
   }
 
   void rotate(const RotateArgs& args, Stream stream) const override { cuda::rotate(args, stream); }
-  void attend(const AttendArgs& args, Stream stream) const override { cuda::attend(args, stream); }
-  void decode(const DecodeArgs& args, Stream stream) const override { cuda::decode(args, stream); }
+  void attend(const AttendArgs& args, Stream stream) const override {
+    (portable_ ? attend_portable : cuda::attend)(args, stream);
+  }
+  void decode(const DecodeArgs& args, Stream stream) const override {
+    (portable_ ? decode_portable : cuda::decode)(args, stream);
+  }
+
+ private:
+  bool portable_;
 };
 
 }  // namespace
 
-const AttentionKernels& attention_kernels() {
-  static const Attention kernels;
+const AttentionKernels& hopper_attention() {
+  static const Attention kernels(/*portable=*/false);
+  return kernels;
+}
+
+const AttentionKernels& portable_attention() {
+  static const Attention kernels(/*portable=*/true);
   return kernels;
 }
 

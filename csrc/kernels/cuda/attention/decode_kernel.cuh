@@ -3,21 +3,27 @@
 // A block takes a run of chunks for the query heads of one KV head. Its four warps share a tile's
 // keys for the scores, and its dimensions for the values. Where several blocks share a context, the
 // last to finish merges the chunks in order.
+//
+// With kBulk, Hopper's copy engine brings whole pages into a ring of three tiles. Without, all
+// threads copy into two tiles, which fit the shared memory of any card. The bits are the same.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
 #include <algorithm>
 
 #include "kernels/cuda/attention/decode_tile.cuh"
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
+#include "kernels/cuda/hopper/async.cuh"
 
-namespace minite::cuda {
-namespace {
+namespace minite::cuda::decoding {
 
-constexpr int kThreads = 128;
-constexpr int kResident = 4;  // blocks on a multiprocessor
-constexpr int kStages = 3;
-constexpr int kMaxSplits = 32;
-constexpr int kSplitTiles = 8;  // a context is split further once each part keeps this many
-constexpr int kTeamHeads = 8;   // query heads that one block serves
+inline constexpr int kThreads = 128;
+inline constexpr int kResident = 4;  // blocks on a multiprocessor
+inline constexpr int kMaxSplits = 32;
+inline constexpr int kSplitTiles = 8;  // a context is split further once each part keeps this many
+inline constexpr int kTeamHeads = 8;   // query heads that one block serves
 
 // One row's scratch memory: a counter for each team of heads, then for each chunk and head its
 // softmax, then its weighted values.
@@ -42,10 +48,11 @@ struct Params {
   int least_splits;  // of a context, to fill the card
 };
 
-template <KvFormat kFormat, int kDim>
+template <KvFormat kFormat, int kDim, bool kBulk>
 struct Decode {
   using Tile = DecodeTile<kFormat, kDim>;
   using Turn = Rope<kDim>;
+  static constexpr int kStages = kBulk ? 3 : 2;
   static constexpr int kLoadingWarp = 3;
 
   struct Memory {
@@ -107,6 +114,21 @@ struct Decode {
                sizeof(typename Tile::Page), full);
   }
 
+  // As load() without the copy engine: the whole block copies both pages.
+  __device__ __forceinline__ void copy(int turn) const {
+    constexpr int kVectors = sizeof(typename Tile::Page) / sizeof(uint4);
+    const int own_page = page_for(turn);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int page = __shfl_sync(kAllLanes, own_page, half);
+      if (page < 0) break;
+      auto* to = reinterpret_cast<uint4*>(memory.ring[turn % kStages].pages + half);
+      const auto* from = reinterpret_cast<const uint4*>(piece(page, turn % 2 == 1));
+      for (int i = threadIdx.x; i < kVectors; i += kThreads) copy_async(to + i, from + i, true);
+    }
+    __pipeline_commit();
+  }
+
   // Runs of lanes take the team's queries, then the key, then the value.
   __device__ __forceinline__ int role() const {
     return static_cast<int>(threadIdx.x) / Turn::kLanes - kTeamHeads;
@@ -135,8 +157,15 @@ struct Decode {
     }
   }
 
+  // Without kBulk, the other stage is free once all threads are here, and the next turn takes it.
   __device__ __forceinline__ Tile& await(int turn) const {
-    memory.full[turn % kStages].wait(turn / kStages % 2);
+    if constexpr (kBulk) {
+      memory.full[turn % kStages].wait(turn / kStages % 2);
+    } else {
+      __pipeline_wait_prior(0);
+      __syncthreads();
+      copy(turn + 1);
+    }
     return memory.ring[turn % kStages];
   }
 
@@ -145,7 +174,7 @@ struct Decode {
   __device__ __forceinline__ void run_tile(int tile) {
     const int turn = 2 * tile;
     const int refill = turn - 1 + kStages + lane / 2;
-    const bool refills = !kLast && warp == kLoadingWarp && lane < 4 && refill >= kStages;
+    const bool refills = kBulk && !kLast && warp == kLoadingWarp && lane < 4 && refill >= kStages;
     const int page = refills ? page_for(refill) : -1;
     const int tokens = position % kTileKeys + 1;
     Tile& keys = await(turn);
@@ -169,7 +198,9 @@ struct Decode {
     largest = max_over_quad(largest);
     if (lane % 4 == 0) reinterpret_cast<float*>(memory.largest + lane / 4)[warp] = largest;
     __syncthreads();
-    if (refills) load(refill, page);
+    if constexpr (kBulk) {
+      if (refills) load(refill, page);
+    }
 
     const float4 four = memory.largest[lane / 4];
     const float fade = chunk.raise(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)));
@@ -285,7 +316,9 @@ struct Decode {
       return store({});
     }
     if (first_chunk == end_chunk) return;
-    if (warp == kLoadingWarp) {
+    if constexpr (!kBulk) {
+      copy(0);
+    } else if (warp == kLoadingWarp) {
       if (lane < kStages) memory.full[lane].init(2);
       publish_barriers();
       __syncwarp();
@@ -315,13 +348,8 @@ __global__ void __launch_bounds__(kThreads, kResident)
   Kernel{params, *reinterpret_cast<typename Kernel::Memory*>(decode_memory)}.run();
 }
 
-}  // namespace
-
-int64_t decode_scratch_bytes(AttentionShape shape, int64_t rows, int64_t max_pages) {
-  return rows * ScratchLayout(shape, max_pages).row_bytes;
-}
-
-void decode(const DecodeArgs& args, Stream stream) {
+template <bool kBulk>
+void decode_with(const DecodeArgs& args, Stream stream) {
   if (args.input.rows == 0) return;
   const AttentionShape shape = args.input.shape;
   const int group = shape.heads / shape.kv_heads;
@@ -333,7 +361,7 @@ void decode(const DecodeArgs& args, Stream stream) {
   const int splits = std::min(std::max(least_splits, tiles / kSplitTiles), kMaxSplits);
   const Params params{args, ScratchLayout(shape, args.max_pages), group, teams, least_splits};
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
-    using Kernel = Decode<kFormat, kDim>;
+    using Kernel = Decode<kFormat, kDim, kBulk>;
     const LaunchShape grid{.grid = dim3(splits, shape.kv_heads * teams, args.input.rows),
                            .block = kThreads,
                            .shared_bytes = sizeof(typename Kernel::Memory),
@@ -342,4 +370,4 @@ void decode(const DecodeArgs& args, Stream stream) {
   });
 }
 
-}  // namespace minite::cuda
+}  // namespace minite::cuda::decoding
