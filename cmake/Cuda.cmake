@@ -48,3 +48,18 @@ add_library(minite_cuda SHARED ${cuda_sources})
 target_link_libraries(minite_cuda PRIVATE
   minite_hopper minite_core c10_cuda torch_cuda CUDA::cudart CUDA::cublasLt)
 install(TARGETS minite_cuda LIBRARY DESTINATION minite/lib)
+
+# `--target other_cards` shows that the portable kernels assemble for cards that this build is not
+# for. To be quick it makes unoptimised device code, and reads each file once for all cards.
+list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
+foreach(source IN LISTS cuda_sources)
+  file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
+  string(MAKE_C_IDENTIFIER ${name} name)
+  set(binary ${PROJECT_BINARY_DIR}/${name}.fatbin)
+  add_custom_command(OUTPUT ${binary} DEPENDS ${source} DEPFILE ${binary}.d VERBATIM
+    COMMAND ${CMAKE_CUDA_COMPILER} -std=c++20 --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}/csrc
+      -Xcicc=-O1 -Xptxas=-O0 -gencode "arch=compute_80,code=[sm_80,sm_100,sm_120]"
+      -MD -MF ${binary}.d -fatbin ${source} -o ${binary})
+  list(APPEND binaries ${binary})
+endforeach()
+add_custom_target(other_cards DEPENDS ${binaries})

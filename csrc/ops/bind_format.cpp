@@ -2,6 +2,7 @@
 #include <torch/library.h>
 #include <torch/version.h>
 
+#include "kernels/cpu/isa.h"
 #include "ops/binding.h"
 #include "ops/gradient_rounding.h"
 #include "ops/linear.h"
@@ -59,6 +60,14 @@ std::vector<std::string> backends_op(c10::Device device) {
   return names;
 }
 
+std::vector<std::string> instruction_sets_op() {
+  std::vector<std::string> names;
+  for (const cpu::Isa& isa : cpu::instruction_sets()) {
+    if (isa.supported) names.emplace_back(isa.name);
+  }
+  return names;
+}
+
 std::string gap_reason_op(const std::vector<TextFields>& recipe) {
   return read_recipe(recipe).gap_reason();
 }
@@ -78,6 +87,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
               &dequantize_op);
   library.def("round_stochastically(Tensor x) -> Tensor", &round_stochastically_op);
   library.def("backends(Device device) -> str[]", &backends_op);
+  library.def("instruction_sets() -> str[]", &instruction_sets_op);
   library.def("gap_reason(Dict(str, str)[] recipe) -> str", &gap_reason_op);
   library.def("policy(Dict(str, str)[] recipe, str layer_name) -> Dict(str, str)", &policy_op);
   library.def("name_matches(str pattern, str name) -> bool", &name_matches);

@@ -1,0 +1,1 @@
+"""What `minite doctor` reports: the machine, short self-checks, and a run's plan."""

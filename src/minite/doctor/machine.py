@@ -1,0 +1,42 @@
+"""The software and hardware that minite finds."""
+
+import platform
+
+import torch
+
+import minite
+from minite._native import ops
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    facts = {
+        "minite": minite.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",
+        "instruction_sets": ", ".join(ops.instruction_sets()),
+        "gpus": "; ".join(map(_describe_gpu, range(torch.cuda.device_count()))) or "none",
+        "device": str(device),
+    }
+    if torch.cuda.is_available():
+        try:
+            ops.backends(torch.device("cuda"))
+        except ValueError as reason:
+            facts["gpus"] += f" (unused: {reason})"
+    return facts
+
+
+def _describe_gpu(index: int) -> str:
+    gpu = torch.cuda.get_device_properties(index)
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+
+
+def describe_backends(device: torch.device) -> dict[str, str]:
+    """For each back end, in the order that `auto` tries them: how it runs W4A4, or why not."""
+    found = {}
+    for name in ops.backends(device):
+        try:
+            found[name] = ops.describe({"backend": name}, device)[1]
+        except ValueError as refusal:
+            found[name] = f"unavailable: {str(refusal).partition(f' {name}: ')[2]}"
+    return found

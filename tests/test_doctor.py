@@ -1,0 +1,49 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from minite import Model, Recipe
+from minite.cli import app
+from minite.doctor import checks
+
+
+def doctor(*words):
+    return CliRunner().invoke(app, ["doctor", *words], catch_exceptions=False)
+
+
+def test_every_recipe_passes_and_the_control_shows_a_gap(device):
+    result = doctor("--device", device, "--json")
+    report = json.loads(result.stdout)
+    assert result.exit_code == 0, report
+    gaps = {row["recipe"]: row["gap"] for row in report["recipes"]}
+    assert list(gaps) == Recipe.names()
+    assert gaps.pop("nvfp4-tensor") > 0
+    assert set(gaps.values()) == {0}
+    assert {row["backend"] for row in report["recipes"]} <= set(report["backends"])
+    assert "portable" in report["instruction_sets"]
+
+
+def test_wrong_values_fail(monkeypatch):
+    linear = checks._linear
+
+    def wrong(x, weight, fields):
+        return linear(x, weight, fields) * (1 if fields["backend"] == "reference" else 1.01)
+
+    monkeypatch.setattr(checks, "_linear", wrong)
+    result = doctor("--device", "cpu", "--recipe", "w4a8")
+    assert result.exit_code == 1
+    assert "FAILED" in result.stdout
+
+
+def test_a_gap_of_one_bit_fails(monkeypatch):
+    log_probs = Model.log_probs
+    monkeypatch.setattr(
+        Model, "log_probs", lambda *args: [x.detach().nextafter(x * 0) for x in log_probs(*args)]
+    )
+    assert doctor("--device", "cpu", "--recipe", "nvfp4,activation_outer=static").exit_code == 1
+
+
+def test_a_back_end_of_another_device_is_refused():
+    with pytest.raises(ValueError, match="one of auto, cpu, reference"):
+        doctor("--device", "cpu", "--recipe", "nvfp4,backend=blackwell")
