@@ -92,17 +92,17 @@ def test_bad_input_is_named(shape, options, message):
 
 
 def test_stochastic_rounding_is_unbiased_and_keeps_exact_values(device):
-    x = block(device, 6, 0, 0.5, -3, 2.25).repeat(10_000, 1)
+    x = block(device, 6, 0, 0.5, -3, 2.25).repeat(10_000, 1).bfloat16()
     x[0, 0] = 2688
     draws = ops.round_stochastically(x)[1:]
     exact = [0, 1, 2, 3, *range(5, 16)]
     assert torch.equal(draws[:, exact], x[1:, exact])
     assert set(draws[:, 4].tolist()) == {2, 3}
-    assert draws[:, 4].mean().item() == pytest.approx(2.25, abs=0.02)
+    assert draws[:, 4].float().mean().item() == pytest.approx(2.25, abs=0.02)
 
 
 def test_stochastic_rounding_follows_the_seed(device):
-    x = torch.randn(8, 64, device=device)
+    x = torch.randn(8, 64, device=device).bfloat16()
 
     def draw(seed):
         torch.manual_seed(seed)

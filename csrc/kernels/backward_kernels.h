@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention_kernels.h"
+#include "kernels/rounding.h"
 #include "kernels/token_kernels.h"
 
 namespace minite {
@@ -74,6 +75,7 @@ class BackwardKernels {
   virtual void swiglu(const SwiGluBackwardArgs& args, Stream stream) const = 0;
   virtual void rotate(const RotateBackwardArgs& args, Stream stream) const = 0;
   virtual void score(const ScoreBackwardArgs& args, Stream stream) const = 0;
+  virtual void round(const RoundArgs& args, Stream stream) const = 0;
   virtual void cast_fp8(const Fp8CastArgs& args, Stream stream) const = 0;
 };
 

@@ -12,7 +12,7 @@ using Pass = c10::intrusive_ptr<ScoringPass>;
 using Tensors = std::vector<at::Tensor>;
 using Numbers = c10::Dict<std::string, int64_t>;
 
-Store create_store(const Numbers& sizes, double epsilon, const std::vector<TextFields>& recipe,
+Store create_store(const Numbers& sizes, const std::vector<int64_t>& sparse_layers, double epsilon, const std::vector<TextFields>& recipe,
                    const at::Tensor& rope, bool trainable, bool cache_copies) {
   const auto size = [&](const char* name) {
     const int64_t value = sizes.at(name);
@@ -32,7 +32,10 @@ Store create_store(const Numbers& sizes, double epsilon, const std::vector<TextF
       .qkv_bias = flag("qkv_bias"),
       .out_bias = flag("out_bias"),
       .mlp_bias = flag("mlp_bias"),
-      .tied = flag("tied")};
+      .tied = flag("tied"),
+      .sparse_layers = sparse_layers,
+      .router = {sizes.at("num_experts"), sizes.at("top_k"), flag("normalize_top_k")},
+      .expert_intermediate = sizes.at("expert_size")};
   const Copies copies = cache_copies ? Copies::kAll : Copies::kNeeded;
   return c10::make_intrusive<PackedStore>(config, read_recipe(recipe), rope,
                                           trainable ? copies : Copies::kNone);
@@ -80,7 +83,7 @@ Numbers memory(const Store& store) {
       if (linear != nullptr) totals["learner_copy_bytes"] += linear->learner_bytes();
       if (linear != nullptr && linear->multipliers.defined()) {
         totals["packed_bytes"] += bytes(linear->weight) + bytes(linear->multipliers);
-        totals["packed_elements"] += linear->n * linear->k;
+        totals["packed_elements"] += linear->total_rows() * linear->k;
       } else if (!slot.borrowed) {
         totals["bf16_bytes"] += bytes(slot.weight());
       }
@@ -98,7 +101,7 @@ Tensors read_codes(const Store& store, const std::string& layer_name) {
   const OpScope scope(linear.engine.device);
   const Codes codes = unpack_codes(linear);
   return {codes.codes.narrow(0, first, count), codes.block_scales.narrow(0, first, count),
-          linear.multipliers.narrow(0, first, count).clone()};
+          linear.multipliers.flatten().narrow(0, first, count).clone()};
 }
 
 void register_pass_class() {
@@ -110,6 +113,9 @@ void register_pass_class() {
                                                             temperature, recompute);
                   })
       .def("num_scored", &ScoringPass::num_scored)
+      .def("replay", &ScoringPass::replay)
+      .def("choices", &ScoringPass::choices)
+      .def("scored_choices", &ScoringPass::scored_choices)
       .def("embed", &ScoringPass::embed)
       .def("layer",
            [](const Pass& pass, int64_t index, const at::Tensor& x, const OptionalTensor& addend,

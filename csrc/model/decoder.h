@@ -20,6 +20,9 @@ struct DecoderConfig {
   bool out_bias = false;
   bool mlp_bias = false;
   bool tied = false;
+  std::vector<int64_t> sparse_layers{};  // rising; their MLP is a mixture of experts
+  RouterShape router{};
+  int64_t expert_intermediate = 0;
 };
 
 // Gains are BF16.
@@ -35,6 +38,11 @@ struct MlpBlock {
   at::Tensor gain;
   Linear gate_up;
   Linear down;
+  // In a mixture of experts, gate_up and down hold all the experts.
+  Linear router;  // BF16
+  int64_t sparse_index = -1;  // its place in DecoderConfig::sparse_layers
+
+  [[nodiscard]] bool sparse() const { return sparse_index >= 0; }
 };
 
 struct Layer {

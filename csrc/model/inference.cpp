@@ -5,9 +5,19 @@
 #include "ops/profile.h"
 
 namespace minite {
+namespace {
+
+Hidden advance(const Decoder& decoder, const Layer& layer, const Hidden& input,
+               const at::Tensor& positions, const Attend& attend, const at::Tensor& experts) {
+  const LayerResult result = run_layer(decoder, layer, input, positions, attend);
+  if (experts.defined() && layer.mlp.sparse()) experts[layer.mlp.sparse_index].copy_(result.experts);
+  return result.output;
+}
+
+}  // namespace
 
 void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
-             const at::Tensor& cache) {
+             const at::Tensor& cache, const at::Tensor& experts) {
   std::vector<Sequence> runs;
   std::vector<int32_t> tokens;
   std::vector<int32_t> host_positions;
@@ -34,7 +44,7 @@ void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
     const Attend attend = [&](const QkvInput& qkv) {
       return packed.attend(engine, qkv.shape, rotate(engine, qkv, cache[i], pages)).out;
     };
-    hidden = run_layer(decoder, decoder.layers[i], hidden, positions, attend).output;
+    hidden = advance(decoder, decoder.layers[i], hidden, positions, attend, experts);
   }
   rotate(engine, project_qkv(decoder, decoder.layers[last], hidden, positions), cache[last], pages);
 }
@@ -46,7 +56,7 @@ at::Tensor decode(const Decoder& decoder, const DecodeBatch& batch, const at::Te
     const Attend attend = [&](const QkvInput& qkv) {
       return attend_cached(decoder.engine, qkv, cache[i], batch.page_table, batch.scratch);
     };
-    hidden = run_layer(decoder, decoder.layers[i], hidden, batch.positions, attend).output;
+    hidden = advance(decoder, decoder.layers[i], hidden, batch.positions, attend, batch.experts);
   }
   const ProfileRange range("minite::head");
   return multiply(decoder.head, final_norm(decoder, hidden));

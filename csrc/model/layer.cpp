@@ -17,13 +17,30 @@ class Projector {
 
   at::Tensor operator()(const Linear& linear, const RowInput& input, const char* input_name,
                         const char* output_name, Prepared& kept) const {
-    const Prepared prepared = prepare_input(linear, input, keep_ || decoder_.trace != nullptr);
-    kept = keep_ ? Prepared{prepared.rows, prepared.sum, prepared.values, {}, prepared.multipliers}
-                 : Prepared{.sum = prepared.sum};
-    decoder_.record(layer_.name, input_name, prepared.values);
-    at::Tensor output = multiply(linear, prepared);
-    decoder_.record(layer_.name, output_name, output);
-    return output;
+    return finish(linear, prepare(linear, input, input_name), output_name, kept);
+  }
+
+  // The experts' outputs, in rows sorted by expert. Each token is quantised once for all of them.
+  at::Tensor experts(const RowInput& input, const at::Tensor& replayed, LayerResult& result) {
+    const MlpBlock& mlp = layer_.mlp;
+    LayerSteps& steps = result.steps;
+    Prepared tokens = prepare(mlp.gate_up, input, "post_attention_layernorm", true);
+    steps.router_logits = multiply(mlp.router, {.rows = tokens.rows, .data = tokens.values});
+    const auto choose = [&](const at::Tensor& given) {
+      return route(decoder_.engine, decoder_.config.router, steps.router_logits, given);
+    };
+    steps.routing = choose(replayed);
+    result.experts = replayed.defined() ? choose({}).experts : steps.routing.experts;
+    decoder_.record(layer_.name, "mlp.gate", steps.router_logits);
+    decoder_.record(layer_.name, "mlp.routing", steps.routing.experts);
+
+    tokens.groups = steps.routing.groups;
+    by_token_ = steps.routing.rows;
+    steps.gate_up = finish(mlp.gate_up, tokens, "mlp.experts.gate_up_proj", steps.mlp_input);
+    Prepared gated =
+        prepare(mlp.down, {.op = RowOp::kSwiGlu, .x = steps.gate_up}, "mlp.experts.swiglu");
+    gated.groups.offsets = tokens.groups.offsets;
+    return finish(mlp.down, gated, "mlp.experts.down_proj", steps.mlp_output);
   }
 
   QkvInput qkv(const Hidden& input, const at::Tensor& positions, Prepared& kept) const {
@@ -39,9 +56,36 @@ class Projector {
   }
 
  private:
+  Prepared prepare(const Linear& linear, const RowInput& input, const char* name,
+                   bool needs_values = false) const {
+    Prepared prepared =
+        prepare_input(linear, input, needs_values || keep_ || decoder_.trace != nullptr);
+    record(name, prepared.values);
+    return prepared;
+  }
+
+  at::Tensor finish(const Linear& linear, const Prepared& prepared, const char* name,
+                    Prepared& kept) const {
+    kept = keep_ ? prepared : Prepared{.sum = prepared.sum};
+    kept.data.reset();
+    at::Tensor output = multiply(linear, prepared);
+    record(name, output);
+    return output;
+  }
+
+  // A trace has one row for each token, so a token's experts stand side by side in it.
+  void record(const char* name, const at::Tensor& rows) const {
+    if (decoder_.trace == nullptr) return;
+    decoder_.record(layer_.name, name,
+                    by_token_.defined()
+                        ? rows.index_select(0, by_token_.flatten()).view({by_token_.size(0), -1})
+                        : rows);
+  }
+
   const Decoder& decoder_;
   const Layer& layer_;
   bool keep_;
+  at::Tensor by_token_;  // Routing::rows, once steps have a row for each choice of an expert
 };
 
 }  // namespace
@@ -55,25 +99,39 @@ Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::
 }
 
 LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& input,
-                      const at::Tensor& positions, const Attend& attend, Keep keep) {
-  const Projector project(decoder, layer, keep != Keep::kInput);
-  LayerSteps steps;
+                      const at::Tensor& positions, const Attend& attend, Keep keep,
+                      const at::Tensor& replayed) {
+  Projector project(decoder, layer, keep != Keep::kInput);
+  LayerResult result;
+  LayerSteps& steps = result.steps;
   steps.qkv = project.qkv(input, positions, steps.attention_input);
-  const at::Tensor& residual = steps.attention_input.sum;
+  result.input = steps.attention_input.sum;
   const at::Tensor attended =
       project(layer.attention.out, {.x = attend(steps.qkv).flatten(1)}, "self_attn.attention",
               "self_attn.o_proj", steps.attention_output);
 
-  steps.gate_up = project(layer.mlp.gate_up, normed(decoder, {residual, attended}, layer.mlp.gain),
-                          "post_attention_layernorm", "mlp.gate_up_proj", steps.mlp_input);
-  const RowInput gated{.op = RowOp::kSwiGlu, .x = steps.gate_up};
-  if (keep == Keep::kStepsOnly) {
-    steps.mlp_output = prepare_rows(layer.mlp.down.engine, {}, gated, {}, /*keep_values=*/true);
-    return {.input = residual, .steps = steps};
+  const MlpBlock& mlp = layer.mlp;
+  const RowInput mlp_input = normed(decoder, {result.input, attended}, mlp.gain);
+  if (mlp.sparse()) {
+    steps.expert_outputs = project.experts(mlp_input, replayed, result);
+    if (keep == Keep::kStepsOnly) return result;
+    result.output.addend =
+        combine(decoder.engine, steps.expert_outputs, steps.routing.rows, steps.routing.weights);
+    decoder.record(layer.name, "mlp.experts", result.output.addend);
+  } else {
+    steps.gate_up = project(mlp.gate_up, mlp_input, "post_attention_layernorm", "mlp.gate_up_proj",
+                            steps.mlp_input);
+    const RowInput gated{.op = RowOp::kSwiGlu, .x = steps.gate_up};
+    if (keep == Keep::kStepsOnly) {
+      steps.mlp_output = prepare_rows(mlp.down.engine, {}, gated, {}, /*keep_values=*/true);
+      return result;
+    }
+    result.output.addend =
+        project(mlp.down, gated, "mlp.swiglu", "mlp.down_proj", steps.mlp_output);
   }
-  const at::Tensor update =
-      project(layer.mlp.down, gated, "mlp.swiglu", "mlp.down_proj", steps.mlp_output);
-  return {{steps.mlp_input.sum, update}, residual, keep == Keep::kSteps ? steps : LayerSteps{}};
+  result.output.x = steps.mlp_input.sum;
+  if (keep == Keep::kInput) steps = {};
+  return result;
 }
 
 QkvInput project_qkv(const Decoder& decoder, const Layer& layer, const Hidden& input,

@@ -26,24 +26,30 @@ struct LayerSteps {
   Prepared mlp_input{};
   at::Tensor gate_up{};
   Prepared mlp_output{};
+  // In a mixture of experts:
+  at::Tensor router_logits{};
+  Routing routing{};
+  at::Tensor expert_outputs{};
 };
 
 enum class Keep : uint8_t {
   kInput,      // the layer's input, from which the steps can be computed again
   kSteps,      // every step
-  kStepsOnly,  // every step, and no output: the down projection is skipped
+  kStepsOnly,  // every step, and no output
 };
 
 struct LayerResult {
   Hidden output{};
   at::Tensor input{};  // x + addend
   LayerSteps steps{};
+  at::Tensor experts{};  // int32 [rows, top_k]: the router's own choices, even under replay
 };
 
 Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::Tensor& positions);
 
+// `replayed`, int32 [rows, top_k], takes the place of the router's choices if it is defined.
 LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& input,
-                      const at::Tensor& positions, const Attend& attend, Keep keep = Keep::kInput);
+                      const at::Tensor& positions, const Attend& attend, Keep keep = Keep::kInput, const at::Tensor& replayed = {});
 
 // The first steps of run_layer, which are all that the last layer of a prefill needs.
 QkvInput project_qkv(const Decoder& decoder, const Layer& layer, const Hidden& input,

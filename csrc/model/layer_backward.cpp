@@ -7,29 +7,54 @@
 namespace minite {
 namespace {
 
-// Back through a norm and the linear layer after it, and into the residual stream.
-at::Tensor normed_linear_backward(const Decoder& decoder, const Linear& linear,
-                                  const at::Tensor& gain, const Prepared& input,
-                                  const at::Tensor& grad_output, const at::Tensor& grad_amax,
-                                  const at::Tensor& grad_residual, BlockGradients& gradients) {
-  return norm_backward(decoder.engine,
-                       {.x = input.sum,
-                        .gain = gain,
-                        .epsilon = decoder.config.epsilon,
-                        .grad_values = gradients.through(linear, input, grad_output, grad_amax),
-                        .grad_residual = grad_residual,
-                        .grad_gain = gradients.buffer_for(gain)});
+// Back through a norm, and into the residual stream.
+at::Tensor residual_backward(const Decoder& decoder, const at::Tensor& gain, const Prepared& input,
+                             const at::Tensor& grad_values, const at::Tensor& grad_residual,
+                             BlockGradients& gradients) {
+  return norm_backward(decoder.engine, {.x = input.sum,
+                                        .gain = gain,
+                                        .epsilon = decoder.config.epsilon,
+                                        .grad_values = grad_values,
+                                        .grad_residual = grad_residual,
+                                        .grad_gain = gradients.buffer_for(gain)});
+}
+
+// Where the kernel that makes a layer's output gradient leaves its amax, if the layer needs it.
+at::Tensor amax_for(const Linear& linear) {
+  return linear.policy.backward == BackwardMode::kFp8
+             ? allocate_zeros({1}, at::kFloat, linear.engine.device)
+             : at::Tensor();
+}
+
+// Back through down, SwiGLU and gate_up.
+at::Tensor gated_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSteps& steps,
+                          at::Tensor grad, const at::Tensor& grad_amax, BlockGradients& gradients) {
+  grad = gradients.through(mlp.down, std::exchange(steps.mlp_output, {}), grad, grad_amax);
+  const at::Tensor amax = amax_for(mlp.gate_up);
+  grad = swiglu_backward(decoder.engine, std::exchange(steps.gate_up, {}), grad, amax);
+  return gradients.through(mlp.gate_up, steps.mlp_input, grad, amax);
+}
+
+at::Tensor experts_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSteps& steps,
+                            const at::Tensor& grad_output, BlockGradients& gradients) {
+  const at::Tensor amax = amax_for(mlp.down);
+  auto [grad_outputs, grad_weights] = combine_backward(
+      decoder.engine, std::exchange(steps.expert_outputs, {}), steps.routing, grad_output, amax);
+  const at::Tensor grad_rows =
+      gated_backward(decoder, mlp, steps, std::move(grad_outputs), amax, gradients);
+  const at::Tensor through_router = gradients.through(
+      mlp.router, {.values = steps.mlp_input.values},
+      route_backward(decoder.config.router, steps.router_logits, steps.routing, grad_weights));
+  return combine(decoder.engine, grad_rows, steps.routing.rows, {}, through_router);
 }
 
 at::Tensor mlp_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSteps& steps,
                         const at::Tensor& grad_output, BlockGradients& gradients) {
-  at::Tensor grad = gradients.through(mlp.down, std::exchange(steps.mlp_output, {}), grad_output);
-  const at::Tensor amax = mlp.gate_up.policy.backward == BackwardMode::kFp8
-                              ? allocate_zeros({1}, at::kFloat, decoder.engine.device)
-                              : at::Tensor();
-  grad = swiglu_backward(decoder.engine, std::exchange(steps.gate_up, {}), grad, amax);
-  return normed_linear_backward(decoder, mlp.gate_up, mlp.gain, std::exchange(steps.mlp_input, {}),
-                                grad, amax, grad_output, gradients);
+  const at::Tensor grad = mlp.sparse()
+                              ? experts_backward(decoder, mlp, steps, grad_output, gradients)
+                              : gated_backward(decoder, mlp, steps, grad_output, {}, gradients);
+  return residual_backward(decoder, mlp.gain, std::exchange(steps.mlp_input, {}), grad, grad_output,
+                           gradients);
 }
 
 }  // namespace
@@ -45,8 +70,9 @@ at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
       decoder.engine, saved.steps.qkv,
       sequences.backward({saved.heads, saved.attended, grad.view_as(saved.attended.out)}),
       gradients.buffer_for(block.q_gain), gradients.buffer_for(block.k_gain));
-  return normed_linear_backward(decoder, block.qkv, block.gain, saved.steps.attention_input, grad,
-                                {}, grad_residual, gradients);
+  grad = gradients.through(block.qkv, saved.steps.attention_input, grad);
+  return residual_backward(decoder, block.gain, saved.steps.attention_input, grad, grad_residual,
+                           gradients);
 }
 
 }  // namespace minite

@@ -65,7 +65,7 @@ void check_input(const DecoderConfig& config, const TokenLists& prompts,
 class Packer {
  public:
   Packer(const TokenLists& prompts, const TokenLists& responses)
-      : prompts_(prompts), responses_(responses), first_scored_(prompts.size()) {}
+      : prompts_(prompts), responses_(responses), first_prefix_(prompts.size()), first_scored_(prompts.size()) {}
 
   [[nodiscard]] int32_t prefix_length(size_t i) const {
     return static_cast<int32_t>(prompts_[i].size()) - 1;
@@ -78,7 +78,7 @@ class Packer {
   void add_whole(size_t i, int64_t rows) {
     const int32_t first = next_row();
     add_prefix(i);
-    add_response(i);
+    add_response(i, first);
     packing_.tokens.resize(first + rows);
     packing_.positions.resize(first + rows);
     packing_.sequences.push_back({.rows = static_cast<int32_t>(rows)});
@@ -94,7 +94,7 @@ class Packer {
     add_prefix(members.front());
     packing_.sequences.push_back({.rows = prefix});
     for (const size_t i : members) {
-      add_response(i);
+      add_response(i, first);
       packing_.sequences.push_back({static_cast<int32_t>(responses_[i].size()), first, prefix});
     }
   }
@@ -102,8 +102,12 @@ class Packer {
   Packing finish(size_t num_dense) {
     packing_.num_dense = num_dense;
     for (size_t i = 0; i < responses_.size(); ++i) {
+      for (int32_t at = 0; !responses_[i].empty() && at < prefix_length(i); ++at) {
+        packing_.token_rows.push_back(first_prefix_[i] + at);
+      }
       int32_t row = first_scored_[i];
       for (const int64_t token : responses_[i]) {
+        packing_.token_rows.push_back(row);
         packing_.scored_rows.push_back(row++);
         packing_.targets.push_back(static_cast<int32_t>(token));
       }
@@ -123,7 +127,8 @@ class Packer {
     for (int32_t at = 0; at < prefix_length(i); ++at) add_row(prompts_[i][at], at);
   }
 
-  void add_response(size_t i) {
+  void add_response(size_t i, int32_t first_prefix) {
+    first_prefix_[i] = first_prefix;
     first_scored_[i] = next_row();
     int32_t position = prefix_length(i);
     add_row(prompts_[i].back(), position);
@@ -132,6 +137,7 @@ class Packer {
 
   const TokenLists& prompts_;
   const TokenLists& responses_;
+  std::vector<int32_t> first_prefix_;
   std::vector<int32_t> first_scored_;
   Packing packing_;
 };

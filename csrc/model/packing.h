@@ -19,6 +19,9 @@ struct Packing {
   size_t num_dense = 0;
   std::vector<int32_t> scored_rows;  // for each response token, in the order given
   std::vector<int32_t> targets;
+  // For each response with tokens, in the order given: the row of every token of its prompt and
+  // of itself, but the last.
+  std::vector<int32_t> token_rows;
 };
 
 // Bad tokens and lengths are a ValueError. The layout changes no log-prob under a zero-gap recipe.

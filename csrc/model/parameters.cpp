@@ -39,11 +39,22 @@ class Builder {
       biases.parts.push_back({layer_name + ".bias", {rows}});
       n += rows;
     }
-    if (policy.weights == NumberType::kBf16) policy.backend = bf16_backend(policy.backend);
-    linear = make_linear(name, policy, n, k, has_bias, copies_, device_);
+    linear = make(name, policy, {n, k}, has_bias);
     biases.tensor = linear.bias;
     add(std::move(weights));
     if (has_bias) add(std::move(biases));
+  }
+
+  void add_experts(Linear& linear, const std::string& name, LinearShape shape) {
+    use_patterns(name);
+    linear = make(name, recipe_.policy_for(name), shape, false);
+    add({.parts = {{name, linear.shape()}}, .linear = &linear});
+  }
+
+  void add_router(Linear& linear, const std::string& name, LinearShape shape) {
+    use_patterns(name);
+    linear = make(name, {.backend = recipe_.backend()}, shape, false);
+    add({.parts = {{name + ".weight", linear.shape()}}, .linear = &linear});
   }
 
   // A back end that has no BF16 GEMM of its own leaves the BF16 layers to the device's default.
@@ -66,6 +77,12 @@ class Builder {
   }
 
  private:
+  [[nodiscard]] Linear make(const std::string& name, LinearPolicy policy, LinearShape shape,
+                            bool has_bias) const {
+    if (policy.weights == NumberType::kBf16) policy.backend = bf16_backend(policy.backend);
+    return make_linear(name, policy, shape, has_bias, copies_, device_);
+  }
+
   const Recipe& recipe_;
   Copies copies_;
   c10::Device device_;
@@ -92,6 +109,15 @@ void add_layer(Builder& builder, const DecoderConfig& config, Layer& layer) {
   builder.add_linear(layer.attention.out, {{attention + "o_proj", config.hidden}}, queries,
                      config.out_bias);
   builder.add_tensor(layer.mlp.gain, layer.name + "post_attention_layernorm", {config.hidden});
+  if (layer.mlp.sparse()) {
+    const int64_t experts = config.router.num_experts;
+    builder.add_experts(layer.mlp.gate_up, mlp + "experts.gate_up_proj",
+                        {2 * config.expert_intermediate, config.hidden, experts});
+    builder.add_experts(layer.mlp.down, mlp + "experts.down_proj",
+                        {config.hidden, config.expert_intermediate, experts});
+    builder.add_router(layer.mlp.router, mlp + "gate", {experts, config.hidden});
+    return;
+  }
   builder.add_linear(
       layer.mlp.gate_up,
       {{mlp + "gate_proj", config.intermediate}, {mlp + "up_proj", config.intermediate}},
@@ -113,6 +139,10 @@ std::vector<Block> allocate_weights(Decoder& decoder, const Recipe& recipe, Copi
   builder.add_tensor(decoder.embeddings, embeddings, {config.vocab, config.hidden});
 
   decoder.layers.resize(config.layers);
+  for (int64_t i = 0; i < std::ssize(config.sparse_layers); ++i) {
+    check_router_shape(config.router);
+    decoder.layers.at(config.sparse_layers[i]).mlp.sparse_index = i;
+  }
   for (int64_t i = 0; i < config.layers; ++i) {
     decoder.layers[i].name = "model.layers." + std::to_string(i) + ".";
     add_layer(builder, config, decoder.layers[i]);

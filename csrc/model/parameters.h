@@ -12,8 +12,10 @@ struct ParameterSpec {
   std::string name;
   std::vector<int64_t> shape;
 
-  // The name without its last part: "model.norm" for "model.norm.weight".
-  [[nodiscard]] std::string layer_name() const { return name.substr(0, name.rfind('.')); }
+  // "model.norm" for "model.norm.weight". The fused weight of experts has no such ending.
+  [[nodiscard]] std::string layer_name() const {
+    return shape.size() == 3 ? name : name.substr(0, name.rfind('.'));
+  }
 };
 
 // Parameters that are stacked by rows into one weight of a Decoder: a linear layer or a BF16

@@ -1,5 +1,8 @@
 #include "model/scoring.h"
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/stack.h>
+
 #include <cmath>
 
 #include "model/block_node.h"
@@ -16,7 +19,11 @@ struct ScoringPass::Batch {
         positions(upload(packing.positions, model.engine.device)),
         scored_rows(upload(packing.scored_rows, model.engine.device)),
         targets{upload(packing.targets, model.engine.device), temperature},
-        for_backward(gradients) {}
+        for_backward(gradients) {
+    if (!model.config.sparse_layers.empty()) {
+      token_rows = upload(packing.token_rows, model.engine.device);
+    }
+  }
 
   // Fills `saved`, unless `keep` is kInput.
   LayerResult run(const Layer& layer, const Hidden& input, Keep keep, SavedLayer& saved) const {
@@ -26,7 +33,9 @@ struct ScoringPass::Batch {
       if (keep != Keep::kInput) saved = {.heads = heads, .attended = attended};
       return attended.out;
     };
-    LayerResult result = run_layer(decoder, layer, input, positions, attend, keep);
+    const at::Tensor experts =
+        replayed.defined() && layer.mlp.sparse() ? dense(replayed[layer.mlp.sparse_index]) : at::Tensor();
+    LayerResult result = run_layer(decoder, layer, input, positions, attend, keep, experts);
     saved.steps = std::exchange(result.steps, {});
     return result;
   }
@@ -42,6 +51,8 @@ struct ScoringPass::Batch {
   at::Tensor scored_rows;
   Targets targets;
   bool for_backward;
+  at::Tensor token_rows;
+  at::Tensor replayed;  // int32 [sparse layers, rows, top_k], optional
 };
 
 ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists& prompts,
@@ -58,6 +69,38 @@ ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists
 }
 
 int64_t ScoringPass::num_scored() const { return batch_->scored_rows.size(0); }
+
+void ScoringPass::replay(const at::Tensor& choices) {
+  const DecoderConfig& config = batch_->decoder.config;
+  const c10::Device device = batch_->decoder.engine.device;
+  TORCH_CHECK_VALUE(!config.sparse_layers.empty(), "routes need a model with experts");
+  const OpScope scope(device);
+  const Checker check("routing replay", device);
+  const int64_t layers = std::ssize(config.sparse_layers);
+  check.form("routes", choices, at::kInt,
+             {layers, batch_->token_rows.size(0), config.router.top_k});
+  check.range("the experts in routes", choices, 0, config.router.num_experts);
+  // A shared prompt takes the routes of its last response. Padding takes the first token's.
+  const at::Tensor rows = batch_->token_rows.to(at::kLong);
+  const at::Tensor owners =
+      allocate_zeros({batch_->tokens.size(0)}, at::kLong, device)
+          .scatter_reduce_(0, rows, at::arange(rows.size(0), rows.options()), "amax");
+  batch_->replayed = choices.index_select(1, owners);
+}
+
+at::Tensor ScoringPass::choices() const { return choices_at(batch_->token_rows); }
+
+std::tuple<at::Tensor, std::optional<at::Tensor>> ScoringPass::scored_choices() const {
+  const at::Tensor& rows = batch_->scored_rows;
+  if (!batch_->replayed.defined()) return {choices_at(rows), std::nullopt};
+  return {choices_at(rows), batch_->replayed.index_select(1, rows)};
+}
+
+at::Tensor ScoringPass::choices_at(const at::Tensor& rows) const {
+  TORCH_CHECK_VALUE(!choices_.empty(), "no layer of experts has run in this pass");
+  const OpScope scope(batch_->decoder.engine.device);
+  return at::stack(choices_).index_select(1, rows);
+}
 
 void ScoringPass::check_stream(const Hidden& input) const {
   TORCH_CHECK_VALUE(num_scored() > 0, "a pass without response tokens has nothing to run");
@@ -88,7 +131,7 @@ at::Tensor ScoringPass::embed(const Masters& masters) const {
   return attach_backward(store_, 0, {}, masters, x, backward);
 }
 
-Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& masters) const {
+Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& masters) {
   const Decoder& decoder = batch_->decoder;
   TORCH_CHECK_VALUE(index >= 0 && index < decoder.config.layers, "the model has no layer ", index);
   const bool tracked = enter(index + 1, input, masters);
@@ -97,6 +140,7 @@ Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& mas
   SavedLayer saved;
   const LayerResult result =
       batch_->run(layer, input, tracked && !recompute_ ? Keep::kSteps : Keep::kInput, saved);
+  if (layer.mlp.sparse()) choices_.push_back(result.experts);
   if (!tracked) return result.output;
 
   const auto backward = [batch = batch_, &layer, saved, x = result.input, recompute = recompute_](

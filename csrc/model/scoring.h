@@ -23,9 +23,17 @@ class ScoringPass : public torch::CustomClassHolder {
   // The number of response tokens. If it is 0, there is nothing to run.
   [[nodiscard]] int64_t num_scored() const;
 
+  // For a mixture of experts. Choices are int32 [sparse layers, tokens, top_k], for the tokens of
+  // Packing::token_rows. Call replay() before the layers run, and choices() after: it gives the
+  // routers' own.
+  void replay(const at::Tensor& choices);
+  [[nodiscard]] at::Tensor choices() const;
+  // For the scored tokens alone: the routers' own choices, and the replayed ones if any.
+  [[nodiscard]] std::tuple<at::Tensor, std::optional<at::Tensor>> scored_choices() const;
+
   // In autograd, `x` stands for the whole residual stream, and `addend` is a constant.
   [[nodiscard]] at::Tensor embed(const Masters& masters) const;
-  [[nodiscard]] Hidden layer(int64_t index, const Hidden& input, const Masters& masters) const;
+  [[nodiscard]] Hidden layer(int64_t index, const Hidden& input, const Masters& masters);
   // Log-probs and entropies of all response tokens, in order. Entropies have no gradient.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> head(const Hidden& input,
                                                        const Masters& masters) const;
@@ -35,12 +43,14 @@ class ScoringPass : public torch::CustomClassHolder {
  private:
   struct Batch;
 
+  [[nodiscard]] at::Tensor choices_at(const at::Tensor& rows) const;
   void check_stream(const Hidden& input) const;
   // Checks a block's arguments, and says whether it must record a backward pass.
   [[nodiscard]] bool enter(int64_t block, const Hidden& input, const Masters& masters) const;
 
   c10::intrusive_ptr<PackedStore> store_;
-  std::shared_ptr<const Batch> batch_;
+  std::shared_ptr<Batch> batch_;
+  std::vector<at::Tensor> choices_;  // for each sparse layer so far, [rows, top_k]
   bool recompute_;
 };
 

@@ -109,8 +109,9 @@ PackedStore::LinearRows PackedStore::find_linear(const std::string& layer_name) 
       if (slot.linear == nullptr) continue;
       int64_t first = 0;
       for (const ParameterSpec& part : slot.parts) {
-        if (part.layer_name() == layer_name) return {*slot.linear, first, part.shape[0]};
-        first += part.shape[0];
+        const int64_t count = part.shape[0] * (part.shape.size() == 3 ? part.shape[1] : 1);
+        if (part.layer_name() == layer_name) return {*slot.linear, first, count};
+        first += count;
       }
     }
   }

@@ -38,7 +38,8 @@ class PackedStore : public torch::CustomClassHolder {
   // was recorded so far.
   Trace set_tracing(bool tracing);
 
-  // A linear layer by its checkpoint name, as rows of the fused layer that holds it.
+  // A linear layer by its checkpoint name, as rows of the fused layer that holds it. Experts
+  // count as one matrix, one after another.
   struct LinearRows {
     const Linear& linear;
     int64_t first;

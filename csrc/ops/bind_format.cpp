@@ -50,7 +50,9 @@ at::Tensor dequantize_op(const at::Tensor& codes, const at::Tensor& block_scales
 at::Tensor round_stochastically_op(const at::Tensor& x) {
   const Engine engine = select_engine("auto", x.device());
   const OpScope scope(x.device());
-  return round_stochastically(engine, float_matrix({"round_stochastically", x.device()}, x));
+  const Checker check("round_stochastically", x.device());
+  check.form("x", x, at::kBFloat16, {kAnySize, kAnySize});
+  return round_to_nvfp4(engine, float_matrix(check, x), {.stochastic = true});
 }
 
 std::vector<std::string> backends_op(c10::Device device) {

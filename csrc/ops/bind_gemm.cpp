@@ -1,5 +1,6 @@
 // Each GEMM kernel as a checked operator, for conformance tests and benchmarks.
-// `format` holds recipe fields: weights, activations, rule and backend.
+// `format` holds recipe fields: weights, activations, rule and backend. With the key "grouped", it
+// means the layout for experts.
 #include <torch/library.h>
 
 #include "ops/binding.h"
@@ -10,11 +11,14 @@ namespace {
 
 // A layer without its tensors.
 Linear bare_linear(const TextFields& format, c10::Device device, int64_t n = 0, int64_t k = 0) {
-  const LinearPolicy policy = read_recipe({format}).policy_for("");
+  TextFields fields = format.copy();
+  const bool grouped = fields.erase("grouped") > 0;
+  const LinearPolicy policy = read_recipe({fields}).policy_for("");
   return {.policy = policy,
-          .engine = select_engine(policy.backend, device, format_of(policy)),
+          .engine = select_engine(policy.backend, device, format_of(policy, grouped)),
           .n = n,
-          .k = k};
+          .k = k,
+          .grouped = grouped};
 }
 
 int64_t weight_bytes(const Linear& linear) {
@@ -58,14 +62,11 @@ std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor> prepare_o
     const OptionalTensor& amax, bool keep_values) {
   const OpScope scope(x.device());
   const Checker check("prepare", x.device());
-  TORCH_CHECK_VALUE(op == "copy" || op == "norm" || op == "swiglu",
-                    "prepare: op must be one of copy, norm, swiglu, got '", op, "'");
   TORCH_CHECK_VALUE(op == "norm" ? gain.has_value() : !gain && !addend,
                     "prepare: op='norm' needs a gain, and no other op takes a gain or an addend");
-  RowInput input{.x = check.input("x", x, at::kBFloat16, {kAnySize, kAnySize})};
+  RowInput input{.op = parse_row_op(op), .x = check.input("x", x, at::kBFloat16, {kAnySize, kAnySize})};
   int64_t k = x.size(1);
   if (op == "swiglu") {
-    input.op = RowOp::kSwiGlu;
     k /= 2;
     check.form("x", x, at::kBFloat16, {kAnySize, 2 * k});
   } else if (op == "norm") {
@@ -80,6 +81,21 @@ std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor> prepare_o
           if_defined(result.sum)};
 }
 
+Prepared checked_operand(const Checker& check, const Linear& linear, const at::Tensor& data,
+                         const OptionalTensor& multipliers) {
+  const bool plain = linear.policy.activations == NumberType::kBf16;
+  TORCH_CHECK_VALUE(plain != multipliers.has_value(),
+                    "a quantised operand needs multipliers, and a BF16 one takes None");
+  Prepared input{.multipliers = check.optional("multipliers", multipliers, at::kFloat, {kAnySize})};
+  if (plain) input.data = check.input("data", data, at::kBFloat16, {kAnySize, linear.k});
+  input.rows = (plain ? data : input.multipliers).size(0);
+  if (!plain) {
+    const int64_t bytes = linear.engine.kernels->gemm.operand_bytes(linear.format(), input.rows, linear.k);
+    input.data = check.input("data", data, at::kByte, {bytes});
+  }
+  return input;
+}
+
 at::Tensor gemm_op(const at::Tensor& data, const OptionalTensor& multipliers,
                    const at::Tensor& weight, const OptionalTensor& weight_multipliers, int64_t k,
                    const TextFields& format, const OptionalTensor& bias) {
@@ -88,10 +104,8 @@ at::Tensor gemm_op(const at::Tensor& data, const OptionalTensor& multipliers,
   check.whole_blocks("k", k);
   Linear linear = bare_linear(format, data.device(), 0, k);
   const bool plain_weight = linear.policy.weights == NumberType::kBf16;
-  const bool plain_input = linear.policy.activations == NumberType::kBf16;
-  TORCH_CHECK_VALUE(
-      plain_weight != weight_multipliers.has_value() && plain_input != multipliers.has_value(),
-      "gemm: each quantised operand needs multipliers, and a BF16 one takes None");
+  TORCH_CHECK_VALUE(plain_weight != weight_multipliers.has_value(),
+                    "a quantised weight needs multipliers, and a BF16 one takes None");
 
   linear.multipliers =
       check.optional("weight_multipliers", weight_multipliers, at::kFloat, {kAnySize});
@@ -101,13 +115,36 @@ at::Tensor gemm_op(const at::Tensor& data, const OptionalTensor& multipliers,
     linear.weight = check.input("weight", weight, at::kByte, {weight_bytes(linear)});
   linear.bias = check.optional("bias", bias, at::kBFloat16, {linear.n});
 
-  Prepared input{.multipliers = check.optional("multipliers", multipliers, at::kFloat, {kAnySize})};
-  if (plain_input) input.data = check.input("data", data, at::kBFloat16, {kAnySize, k});
-  input.rows = (plain_input ? data : input.multipliers).size(0);
-  if (!plain_input) {
-    const int64_t bytes = linear.engine.kernels->gemm.operand_bytes(linear.format(), input.rows, k);
-    input.data = check.input("data", data, at::kByte, {bytes});
+  return multiply(linear, checked_operand(check, linear, data, multipliers));
+}
+
+// The caller vouches for the offsets and sources, so that nothing waits for the device.
+at::Tensor grouped_gemm_op(const at::Tensor& data, const OptionalTensor& multipliers,
+                           const at::Tensor& weight, const OptionalTensor& weight_multipliers,
+                           int64_t k, const TextFields& format, const at::Tensor& offsets,
+                           const OptionalTensor& sources) {
+  const OpScope scope(data.device());
+  const Checker check("grouped_gemm", data.device());
+  check.whole_blocks("k", k);
+  Linear linear = bare_linear(format, data.device(), 0, k);
+  linear.experts = offsets.numel() - 1;
+  check_router_shape({linear.experts, 1});
+  TORCH_CHECK_VALUE(linear.grouped, "grouped_gemm: the format needs the key 'grouped'");
+  if (linear.policy.weights == NumberType::kBf16) {
+    linear.weight = check.input("weight", weight, at::kBFloat16, {linear.experts, kAnySize, k});
+    linear.n = weight.size(1);
+  } else {
+    TORCH_CHECK_VALUE(weight_multipliers, "a quantised weight needs multipliers");
+    linear.multipliers = check.optional("weight_multipliers", weight_multipliers, at::kFloat,
+                                        {linear.experts, kAnySize});
+    linear.n = linear.multipliers.size(1);
+    linear.weight = check.input("weight", weight, at::kByte,
+                                {linear.experts, expert_stride(weight_bytes(linear))});
   }
+  check.whole_blocks("n", linear.n);
+  Prepared input = checked_operand(check, linear, data, multipliers);
+  input.groups = {check.input("offsets", offsets, at::kInt, {kAnySize}),
+                  check.optional("sources", sources, at::kInt, {kAnySize})};
   return multiply(linear, input);
 }
 
@@ -131,6 +168,10 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       "gemm(Tensor data, Tensor? multipliers, Tensor weight, Tensor? weight_multipliers, int k, "
       "Dict(str, str) format, Tensor? bias=None) -> Tensor",
       &gemm_op);
+  library.def(
+      "grouped_gemm(Tensor data, Tensor? multipliers, Tensor weight, Tensor? weight_multipliers, "
+      "int k, Dict(str, str) format, Tensor offsets, Tensor? sources=None) -> Tensor",
+      &grouped_gemm_op);
 }
 
 }  // namespace minite

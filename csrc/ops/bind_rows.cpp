@@ -147,10 +147,17 @@ std::tuple<at::Tensor, at::Tensor> swiglu_backward_op(const at::Tensor& gate_up,
   return {swiglu_backward(call.engine, input, grad, amax), amax};
 }
 
-ThreeTensors cast_fp8_op(const at::Tensor& x, const at::Tensor& amax, std::string_view backend) {
+ThreeTensors cast_fp8_op(const at::Tensor& x, const at::Tensor& amax, std::string_view backend,
+                         const OptionalTensor& sources) {
   const Call call("cast_fp8", backend, x);
-  const Fp8Copies copies = cast_fp8(call.engine, call.blocked_matrix("x", x),
-                                    call.check.input("amax", amax, at::kFloat, {1}), true, true);
+  const at::Tensor matrix = call.blocked_matrix("x", x);
+  const at::Tensor scale = call.check.input("amax", amax, at::kFloat, {1});
+  const at::Tensor places = call.check.optional("sources", sources, at::kInt, {kAnySize});
+  if (sources) {
+    call.check.whole_blocks("the length of sources", places.size(0));
+    call.check.range("sources", places, -1, x.size(0));
+  }
+  const Fp8Copies copies = cast_fp8(call.engine, matrix, scale, true, true, places);
   return {copies.plain, copies.transposed, copies.multiplier};
 }
 
@@ -180,7 +187,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       "(Tensor grad_gate_up, Tensor amax)",
       &swiglu_backward_op);
   library.def(
-      "cast_fp8(Tensor x, Tensor amax, str backend='auto') -> "
+      "cast_fp8(Tensor x, Tensor amax, str backend='auto', Tensor? sources=None) -> "
       "(Tensor plain, Tensor transposed, Tensor multiplier)",
       &cast_fp8_op);
 }

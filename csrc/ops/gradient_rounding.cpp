@@ -1,11 +1,11 @@
 #include "ops/gradient_rounding.h"
 
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/rand_like.h>
 
 #include <array>
 #include <bit>
 
+#include "ops/profile.h"
 #include "ops/tensors.h"
 
 namespace minite {
@@ -33,36 +33,36 @@ at::Tensor round_to_fp8(const at::Tensor& x, const at::Tensor& amax) {
       .clamp_(-kE4M3Max, kE4M3Max)
       .to(at::kFloat8_e4m3fn)
       .to(at::kFloat)
-      .div_(encode);
+      .div_(encode)
+      .to(at::kBFloat16);
 }
 
-at::Tensor round_to_nvfp4(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
-                          Rule rule) {
-  return dequantize(quantize(engine, x, amax, rule, /*tiles=*/false), amax, rule);
+at::Tensor round_to_nvfp4(const Engine& engine, const at::Tensor& x, const Rounding& rounding) {
+  const ProfileRange range("minite::quantize");
+  const at::Tensor amax =
+      rounding.amax.defined() ? rounding.amax : amax_of(engine, x, /*per_row=*/false);
+  const at::Tensor seed =
+      rounding.stochastic ? allocate({1}, at::kLong, engine.device).random_() : at::Tensor();
+  at::Tensor out = allocate(x.sizes(), at::kBFloat16, engine.device);
+  engine.kernels->backward.round({.rows = x.size(0),
+                                  .k = x.size(1),
+                                  .x = pointer<Bf16>(x),
+                                  .rule = rounding.rule,
+                                  .down_columns = rounding.down_columns,
+                                  .amax_per_row = amax.numel() > 1,
+                                  .amax = pointer<float>(amax),
+                                  .seed = pointer<uint64_t>(seed),
+                                  .out = pointer<Bf16>(out)},
+                                 engine.stream());
+  return out;
 }
 
-at::Tensor round_stochastically(const Engine& engine, const at::Tensor& x) {
-  const at::Tensor amax = amax_of(engine, x, /*per_row=*/false);
-  const at::Tensor scales =
-      decode_block_scales(quantize(engine, x, amax, Rule::kMax, false).block_scales)
-          .mul_(amax)
-          .div_(rule_range(Rule::kMax));
-  const at::Tensor scaled = x.view({x.size(0), x.size(1) / kBlockSize, kBlockSize})
-                                .div(scales.masked_fill(scales.eq(0), 1))
-                                .clamp_(-kE2M1Max, kE2M1Max);
-  // E2M1 values are half a binade apart, and 0.5 apart below 1.
-  const at::Tensor step =
-      scaled.abs().clamp_min_(1).view(at::kInt).bitwise_and_(0x7F800000).view(at::kFloat).mul_(0.5);
-  const at::Tensor steps = scaled.div_(step);
-  const at::Tensor below = steps.floor();
-  // A comparison, because adding the draw and flooring could round an exact value up.
-  return below.add_(at::rand_like(steps).lt_(steps.sub(below))).mul_(step).mul_(scales).flatten(1);
-}
-
-at::Tensor mix_tokens(const at::Tensor& x) {
+at::Tensor mix_rows(const at::Tensor& x, at::ScalarType type) {
   const int64_t padding = (kBlockSize - x.size(0) % kBlockSize) % kBlockSize;
-  const at::Tensor padded = at::constant_pad_nd(x.t(), {0, padding}).to(at::kFloat);
-  return padded.reshape({-1, kBlockSize}).mm(hadamard(x.device())).view(padded.sizes());
+  const at::Tensor padded = padding == 0 ? x : at::constant_pad_nd(x, {0, 0, 0, padding});
+  const at::Tensor runs = padded.to(type).view({-1, kBlockSize, x.size(1)});
+  const at::Tensor mixer = hadamard(x.device()).to(type).t().expand({runs.size(0), -1, -1});
+  return mixer.bmm(runs).to(at::kBFloat16).view(padded.sizes());
 }
 
 }  // namespace minite

@@ -1,5 +1,5 @@
-// Quantising for the backward pass. Each function takes a dense [rows, k] matrix and returns the
-// values that its codes stand for, as FP32.
+// Quantising for the backward pass. Each function takes a dense BF16 [rows, k] matrix and returns
+// the values that its codes stand for, as BF16.
 #pragma once
 
 #include "ops/quantize.h"
@@ -8,15 +8,19 @@ namespace minite {
 
 // `amax` is [rows] or [1].
 at::Tensor round_to_fp8(const at::Tensor& x, const at::Tensor& amax);
-at::Tensor round_to_nvfp4(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
-                          Rule rule);
 
-// NVFP4 by the rule `max` with one outer scale, where a value goes to one of its two neighbours
-// with odds that keep its mean. It draws from torch's generator for the device.
-at::Tensor round_stochastically(const Engine& engine, const at::Tensor& x);
+// See RoundArgs.
+struct Rounding {
+  Rule rule = Rule::kMax;
+  at::Tensor amax{};  // [rows] or [1]; undefined: that of the whole matrix
+  bool down_columns = false;
+  bool stochastic = false;  // draws from torch's generator for the device
+};
 
-// The transpose, as FP32 [k, rows padded to 16], with each run of 16 tokens multiplied by a fixed
-// orthogonal matrix. That spreads outliers, and cancels in a product that sums over tokens.
-at::Tensor mix_tokens(const at::Tensor& x);
+at::Tensor round_to_nvfp4(const Engine& engine, const at::Tensor& x, const Rounding& rounding);
+
+// Pads the rows to a multiple of 16, and multiplies each run of 16 by a fixed orthogonal matrix.
+// That spreads outliers, and cancels in a product that sums over rows. It multiplies in `type`.
+at::Tensor mix_rows(const at::Tensor& x, at::ScalarType type);
 
 }  // namespace minite

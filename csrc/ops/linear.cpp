@@ -1,6 +1,7 @@
 #include "ops/linear.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/mul.h>
@@ -16,31 +17,80 @@ NumberFormat format_of(NumberType type) {
   return type == NumberType::kFp8 ? NumberFormat::kFp8 : NumberFormat::kNvfp4;
 }
 
-PackArgs pack_args(const Linear& linear, const Codes& codes) {
-  return {.format = linear.format(),
-          .n = linear.n,
-          .k = linear.k,
-          .codes = pointer<uint8_t>(codes.codes),
-          .block_scales = pointer<uint8_t>(codes.block_scales),
-          .packed = linear.weight.data_ptr()};
+// Calls visit(PackArgs) for the layer's weight, or for each of its experts.
+template <typename Visit>
+void for_each_matrix(const Linear& linear, const Codes& codes, Visit visit) {
+  for (int64_t row = 0; row < linear.total_rows(); row += linear.n) {
+    visit({.format = linear.format(),
+           .n = linear.n,
+           .k = linear.k,
+           .codes = pointer<uint8_t>(codes.codes) + row * linear.k / 2,
+           .block_scales = pointer<uint8_t>(codes.block_scales) + row * linear.k / kBlockSize,
+           .packed = pointer<uint8_t>(linear.weight) + row / linear.n * linear.weight.stride(0)});
+  }
 }
 
-Engine engine_for(const std::string& name, const LinearPolicy& policy, c10::Device device) {
+Engine engine_for(const std::string& name, const LinearPolicy& policy, bool grouped, c10::Device device) {
   try {
-    return select_engine(policy.backend, device, format_of(policy));
+    return select_engine(policy.backend, device, format_of(policy, grouped));
   } catch (const c10::ValueError& error) {
     TORCH_CHECK_VALUE(false, name, ": ", error.what_without_backtrace());
   }
 }
 
+at::Tensor vendor_multiply(const Linear& linear, const Prepared& input) {
+  if (linear.experts == 0) {
+    return linear.bias.defined() ? at::addmm(linear.bias, input.data, linear.weight.t())
+                                 : input.data.mm(linear.weight.t());
+  }
+  const auto& [offsets, sources] = input.groups;
+  return at::_grouped_mm(sources.defined() ? input.data.index_select(0, sources) : input.data,
+                         linear.weight.mT(), offsets.slice(0, 1));
+}
+
+void multiply_experts(const Linear& linear, const Prepared& input, const GemmArgs& args) {
+  const Engine& engine = linear.engine;
+  const GemmBackend& gemm = engine.kernels->gemm;
+  at::Tensor gathered;
+  at::Tensor multipliers;
+  if (input.groups.sources.defined()) {
+    gathered =
+        allocate({gemm.operand_bytes(args.format, args.rows, args.k)}, at::kByte, engine.device);
+    if (input.multipliers.defined()) multipliers = allocate({args.rows}, at::kFloat, engine.device);
+  }
+  gemm.grouped_gemm({.gemm = args,
+                     .num_experts = static_cast<int32_t>(linear.experts),
+                     .weight_stride = linear.weight.stride(0) * linear.weight.element_size(),
+                     .offsets = pointer<int32_t>(input.groups.offsets),
+                     .sources = pointer<int32_t>(input.groups.sources),
+                     .tokens = input.rows,
+                     .gathered = {pointer<void>(gathered), pointer<float>(multipliers)}},
+                    engine.stream());
+}
+
 }  // namespace
 
-LinearFormat format_of(const LinearPolicy& policy) {
-  return {format_of(policy.weights), format_of(policy.activations), policy.rule};
+LinearFormat format_of(const LinearPolicy& policy, bool grouped) {
+  return {format_of(policy.weights), format_of(policy.activations), policy.rule, grouped};
 }
 
 int64_t Linear::learner_bytes() const {
   return backward_weight.defined() ? static_cast<int64_t>(backward_weight.nbytes()) : 0;
+}
+
+std::vector<int64_t> Linear::stacked(std::vector<int64_t> sizes) const {
+  if (experts > 0) sizes.insert(sizes.begin(), experts);
+  return sizes;
+}
+
+Linear Linear::expert(int64_t index) const {
+  Linear one = *this;
+  one.experts = 0;
+  for (at::Tensor* part :
+       {&one.weight, &one.multipliers, &one.backward_weight, &one.backward_multiplier}) {
+    if (part->defined()) *part = part->select(0, index);
+  }
+  return one;
 }
 
 std::string describe_units(const Linear& linear) {
@@ -48,8 +98,9 @@ std::string describe_units(const Linear& linear) {
   return linear.engine.kernels->gemm.describe(linear.format());
 }
 
-Linear make_linear(const std::string& name, const LinearPolicy& policy, int64_t n, int64_t k,
+Linear make_linear(const std::string& name, const LinearPolicy& policy, LinearShape shape,
                    bool has_bias, Copies copies, c10::Device device) {
+  const auto [n, k, experts] = shape;
   const Checker check(name, device);
   check.whole_blocks("the number of input features", k);
   const bool quantised = policy.weights == NumberType::kNvfp4;
@@ -60,14 +111,25 @@ Linear make_linear(const std::string& name, const LinearPolicy& policy, int64_t 
   }
   if (narrow_backward) check.whole_blocks("with this backward, the number of output features", n);
 
-  Linear linear{.policy = policy, .engine = engine_for(name, policy, device), .n = n, .k = k};
+  if (experts > 0) {
+    check.whole_blocks("the number of an expert's output features", n);
+    check_router_shape({experts, 1});
+    TORCH_CHECK_VALUE(!has_bias, name, ": experts have no bias");
+  }
+
+  Linear linear{.policy = policy,
+                .engine = engine_for(name, policy, experts > 0, device),
+                .n = n,
+                .k = k,
+                .experts = experts, .grouped = experts > 0};
   if (quantised) {
+    int64_t bytes = linear.engine.kernels->gemm.weight_bytes(linear.format(), n, k);
+    if (experts > 0) bytes = expert_stride(bytes);
     // Zeros, so that the padding of a back end's layout is finite.
-    linear.weight = allocate_zeros(
-        {linear.engine.kernels->gemm.weight_bytes(linear.format(), n, k)}, at::kByte, device);
-    linear.multipliers = allocate({n}, at::kFloat, device);
+    linear.weight = allocate_zeros(linear.stacked({bytes}), at::kByte, device);
+    linear.multipliers = allocate(linear.stacked({n}), at::kFloat, device);
   } else {
-    linear.weight = allocate({n, k}, at::kBFloat16, device);
+    linear.weight = allocate(linear.shape(), at::kBFloat16, device);
   }
   if (has_bias) linear.bias = allocate({n}, at::kBFloat16, device);
   if (policy.activations != NumberType::kBf16 && policy.activation_outer == Outer::kStatic) {
@@ -86,16 +148,25 @@ void stack_rows(const at::Tensor& out, std::span<const at::Tensor> parts) {
 }
 
 void pack_codes(const Linear& linear, const Codes& codes) {
-  linear.engine.kernels->gemm.pack_weight(pack_args(linear, codes), linear.engine.stream());
+  for_each_matrix(linear, codes, [&](const PackArgs& args) {
+    linear.engine.kernels->gemm.pack_weight(args, linear.engine.stream());
+  });
 }
 
 Codes unpack_codes(const Linear& linear) {
-  Codes codes = allocate_codes(linear.n, linear.k, linear.engine.device);
-  linear.engine.kernels->gemm.unpack_weight(pack_args(linear, codes), linear.engine.stream());
+  Codes codes = allocate_codes(linear.total_rows(), linear.k, linear.engine.device);
+  for_each_matrix(linear, codes, [&](const PackArgs& args) {
+    linear.engine.kernels->gemm.unpack_weight(args, linear.engine.stream());
+  });
   return codes;
 }
 
 void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax) {
+  for (int64_t index = 0; index < linear.experts; ++index) {
+    const at::Tensor part = parts.front().select(0, index);
+    pack_linear(linear.expert(index), {&part, 1});
+  }
+  if (linear.experts > 0) return;
   const LinearPolicy& policy = linear.policy;
   if (policy.weights == NumberType::kBf16) {
     stack_rows(linear.weight, parts);
@@ -115,6 +186,13 @@ void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const 
   at::mul_out(multipliers, outer.expand({linear.n}),
               at::scalar_to_tensor(outer_multiplier(policy.rule, 1.0F)));
   fill_backward_weight(linear, rounded, codes, outer);
+}
+
+RowOp parse_row_op(std::string_view name) {
+  if (name == "norm") return RowOp::kNorm;
+  if (name == "swiglu") return RowOp::kSwiGlu;
+  TORCH_CHECK_VALUE(name == "copy", "op must be one of copy, norm, swiglu, got '", name, "'");
+  return RowOp::kCopy;
 }
 
 Prepared prepare_rows(const Engine& engine, LinearFormat format, const RowInput& input,
@@ -176,22 +254,24 @@ Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_va
 
 at::Tensor multiply(const Linear& linear, const Prepared& input) {
   const ProfileRange range("minite::gemm");
-  if (linear.engine.vendor) {
-    return linear.bias.defined() ? at::addmm(linear.bias, input.data, linear.weight.t())
-                                 : input.data.mm(linear.weight.t());
-  }
-  at::Tensor out = allocate({input.rows, linear.n}, at::kBFloat16, linear.engine.device);
+  const int64_t rows = input.groups.sources.defined() ? input.groups.sources.size(0) : input.rows;
+  if (linear.engine.vendor && rows > 0) return vendor_multiply(linear, input);
+  at::Tensor out = allocate({rows, linear.n}, at::kBFloat16, linear.engine.device);
   if (out.numel() == 0) return out;
-  linear.engine.kernels->gemm.gemm({.format = linear.format(),
-                                    .rows = input.rows,
-                                    .n = linear.n,
-                                    .k = linear.k,
-                                    .x = {input.data.data_ptr(), pointer<float>(input.multipliers)},
-                                    .weight = linear.weight.data_ptr(),
-                                    .weight_multipliers = pointer<float>(linear.multipliers),
-                                    .bias = pointer<Bf16>(linear.bias),
-                                    .out = pointer<Bf16>(out)},
-                                   linear.engine.stream());
+  const GemmArgs args{.format = linear.format(),
+                      .rows = rows,
+                      .n = linear.n,
+                      .k = linear.k,
+                      .x = {input.data.data_ptr(), pointer<float>(input.multipliers)},
+                      .weight = linear.weight.data_ptr(),
+                      .weight_multipliers = pointer<float>(linear.multipliers),
+                      .bias = pointer<Bf16>(linear.bias),
+                      .out = pointer<Bf16>(out)};
+  if (linear.experts > 0) {
+    multiply_experts(linear, input, args);
+  } else {
+    linear.engine.kernels->gemm.gemm(args, linear.engine.stream());
+  }
   return out;
 }
 

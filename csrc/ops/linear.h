@@ -6,12 +6,13 @@
 
 #include "ops/engine.h"
 #include "ops/quantize.h"
+#include "ops/routing.h"
 #include "ops/tensors.h"
 #include "recipe/recipe.h"
 
 namespace minite {
 
-LinearFormat format_of(const LinearPolicy& policy);
+LinearFormat format_of(const LinearPolicy& policy, bool grouped);
 
 // What a layer keeps beside its packed weight, for the backward pass.
 enum class Copies : uint8_t {
@@ -20,11 +21,14 @@ enum class Copies : uint8_t {
   kAll,     // a BF16 copy too, which saves a cast in each backward pass
 };
 
+// With experts, each tensor but input_amax has a leading dimension of them, and there is no bias.
 struct Linear {
   LinearPolicy policy{};
   Engine engine{};
   int64_t n = 0;
   int64_t k = 0;
+  int64_t experts = 0;
+  bool grouped = false;  // in the layout for experts; so is a view of one of them
   at::Tensor weight{};       // BF16 [n, k], or bytes in the back end's layout
   at::Tensor multipliers{};  // FP32 [n], with NVFP4 weights
   at::Tensor bias{};         // BF16 [n], optional
@@ -34,28 +38,50 @@ struct Linear {
   at::Tensor backward_weight{};      // BF16 [n, k], or E4M3 bytes [k, n]; optional
   at::Tensor backward_multiplier{};  // FP32 [1], with E4M3
 
-  [[nodiscard]] LinearFormat format() const { return format_of(policy); }
+  [[nodiscard]] LinearFormat format() const { return format_of(policy, grouped); }
   [[nodiscard]] int64_t learner_bytes() const;
+  [[nodiscard]] int64_t total_rows() const { return std::max<int64_t>(experts, 1) * n; }
+  // [n, k], after the number of experts if there are any.
+  [[nodiscard]] std::vector<int64_t> shape() const { return stacked({n, k}); }
+  [[nodiscard]] std::vector<int64_t> stacked(std::vector<int64_t> sizes) const;
+  // One expert, as a layer whose tensors are views of these.
+  [[nodiscard]] Linear expert(int64_t index) const;
 };
+
+struct LinearShape {
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t experts = 0;
+};
+
+// From the bytes of one expert's packed weight to the distance between two.
+inline int64_t expert_stride(int64_t bytes) {
+  constexpr int64_t kAlignment = 256;
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
 
 // The hardware that runs the forward GEMM, for the user.
 std::string describe_units(const Linear& linear);
 
 // Picks the back end and allocates. Errors begin with `name`.
-Linear make_linear(const std::string& name, const LinearPolicy& policy, int64_t n, int64_t k,
+Linear make_linear(const std::string& name, const LinearPolicy& policy, LinearShape shape,
                    bool has_bias, Copies copies, c10::Device device);
 
 // Packs the BF16 rounding of `parts`, stacked by rows, in place. They share one outer scale, which
-// `amax` sets if it is defined.
+// `amax` sets if it is defined. Experts come as one part, and each has its own outer scale.
 void pack_linear(const Linear& linear, std::span<const at::Tensor> parts,
                  const at::Tensor& amax = {});
 
-// Between a layer's NVFP4 weight and the standard layout. Neither touches the multipliers.
+// Between a layer's NVFP4 weight and the standard layout, in which experts follow one another.
+// Neither touches the multipliers.
 void pack_codes(const Linear& linear, const Codes& codes);
 Codes unpack_codes(const Linear& linear);
 
 // Writes `parts`, stacked by rows and rounded, into `out`.
 void stack_rows(const at::Tensor& out, std::span<const at::Tensor> parts);
+
+// "copy", "norm" or "swiglu".
+RowOp parse_row_op(std::string_view name);
 
 // The row-wise step in front of a linear layer; see PrepareArgs.
 struct RowInput {
@@ -72,6 +98,7 @@ struct Prepared {
   at::Tensor values{};       // BF16 [rows, k]; may be undefined unless it was asked for
   at::Tensor data{};         // the GEMM's operand
   at::Tensor multipliers{};  // FP32 [rows], with quantised activations
+  Groups groups{};           // for a layer of experts
 };
 
 // `amax` is one scale for all rows; undefined, each row has its own.
@@ -81,7 +108,7 @@ Prepared prepare_rows(const Engine& engine, LinearFormat format, const RowInput&
 // prepare_rows with the activation scale that the layer's policy asks for.
 Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_values);
 
-// BF16 [rows, n].
+// BF16 [rows, n], with a row for each of input.groups.sources if there are any.
 at::Tensor multiply(const Linear& linear, const Prepared& input);
 
 }  // namespace minite

@@ -23,6 +23,10 @@ at::Tensor decode_codes(const at::Tensor& codes) {
       .view({codes.size(0), codes.size(1) * 2 / kBlockSize, kBlockSize});
 }
 
+at::Tensor decode_block_scales(const at::Tensor& block_scales) {
+  return block_scales.view(at::kFloat8_e4m3fn).to(at::kFloat).unsqueeze(2);
+}
+
 }  // namespace
 
 Codes allocate_codes(int64_t rows, int64_t k, c10::Device device) {
@@ -50,10 +54,6 @@ Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax
                                    .block_scales = pointer<uint8_t>(result.block_scales)},
                                   engine.stream());
   return result;
-}
-
-at::Tensor decode_block_scales(const at::Tensor& block_scales) {
-  return block_scales.view(at::kFloat8_e4m3fn).to(at::kFloat).unsqueeze(2);
 }
 
 at::Tensor dequantize(const Codes& codes, const at::Tensor& amax, Rule rule) {

@@ -21,9 +21,6 @@ at::Tensor amax_of(const Engine& engine, const at::Tensor& x, bool per_row);
 Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, Rule rule,
                bool tiles);
 
-// The block scales as FP32 [rows, k / 16, 1].
-at::Tensor decode_block_scales(const at::Tensor& block_scales);
-
 // FP32 [rows, k], with the bits of decode_nvfp4().
 at::Tensor dequantize(const Codes& codes, const at::Tensor& amax, Rule rule);
 

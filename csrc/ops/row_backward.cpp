@@ -6,6 +6,7 @@ namespace minite {
 
 at::Tensor norm_backward(const Engine& engine, const NormBackwardInput& input) {
   at::Tensor grad_x = allocate(input.x.sizes(), at::kBFloat16, engine.device);
+  if (grad_x.numel() == 0) return grad_x;
   engine.kernels->backward.norm({.rows = input.x.size(0),
                                  .k = input.x.size(1),
                                  .x = pointer<Bf16>(input.x),
@@ -22,6 +23,7 @@ at::Tensor norm_backward(const Engine& engine, const NormBackwardInput& input) {
 at::Tensor swiglu_backward(const Engine& engine, const at::Tensor& gate_up,
                            const at::Tensor& grad_values, const at::Tensor& amax) {
   at::Tensor grad = allocate(gate_up.sizes(), at::kBFloat16, engine.device);
+  if (grad.numel() == 0) return grad;
   engine.kernels->backward.swiglu({.rows = grad_values.size(0),
                                    .k = grad_values.size(1),
                                    .gate_up = pointer<Bf16>(gate_up),
@@ -33,7 +35,7 @@ at::Tensor swiglu_backward(const Engine& engine, const at::Tensor& gate_up,
 }
 
 void cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
-              const Fp8Copies& out) {
+              const Fp8Copies& out, const at::Tensor& sources) {
   const ProfileRange range("minite::quantize");
   engine.kernels->backward.cast_fp8(
       {.rows = x.size(0),
@@ -43,17 +45,18 @@ void cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
        .plain = pointer<uint8_t>(out.plain),
        .transposed = pointer<uint8_t>(out.transposed),
        .padded_rows = out.transposed.defined() ? out.transposed.size(1) : 0,
-       .multiplier = pointer<float>(out.multiplier)},
+       .multiplier = pointer<float>(out.multiplier),
+.sources = pointer<int32_t>(sources)},
       engine.stream());
 }
 
 Fp8Copies cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, bool plain,
-                   bool transposed) {
-  const int64_t padded_rows = (x.size(0) + kBlockSize - 1) / kBlockSize * kBlockSize;
+                   bool transposed, const at::Tensor& sources) {
+  const int64_t padded_rows = sources.defined() ? sources.size(0) : (x.size(0) + kBlockSize - 1) / kBlockSize * kBlockSize;
   Fp8Copies out{.multiplier = allocate({1}, at::kFloat, engine.device)};
   if (plain) out.plain = allocate(x.sizes(), at::kByte, engine.device);
   if (transposed) out.transposed = allocate({x.size(1), padded_rows}, at::kByte, engine.device);
-  cast_fp8(engine, x, amax, out);
+  cast_fp8(engine, x, amax, out, sources);
   return out;
 }
 

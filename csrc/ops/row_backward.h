@@ -27,9 +27,10 @@ struct Fp8Copies {
   at::Tensor multiplier{};  // FP32 [1]
 };
 
+// `sources` is optional; see Fp8CastArgs.
 void cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
-              const Fp8Copies& out);
+              const Fp8Copies& out, const at::Tensor& sources = {});
 Fp8Copies cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, bool plain,
-                   bool transposed);
+                   bool transposed, const at::Tensor& sources = {});
 
 }  // namespace minite

@@ -15,7 +15,6 @@ using Names = std::array<std::string_view, kCount>;
 constexpr Names<3> kNumberTypes{"bf16", "fp8", "nvfp4"};
 constexpr Names<3> kRules{"max", "four_over_six", "fp8_exact"};
 constexpr Names<2> kBlocks{"1d", "2d"};
-constexpr Names<2> kWeightOuters{"row", "tensor"};
 constexpr Names<3> kOuters{"row", "tensor", "static"};
 constexpr Names<4> kBackwardModes{"bf16", "dequantized", "fp8", "nvfp4"};
 
@@ -143,7 +142,8 @@ Rule parse_rule(std::string_view field, std::string_view text) {
 }
 
 Outer parse_weight_outer(std::string_view field, std::string_view text) {
-  return parse<Outer>(field, text, kWeightOuters);
+  // Each expert counts as a tensor, so the last two are one policy.
+  return parse<int>(field, text, Names<3>{"row", "tensor", "expert"}) == 0 ? Outer::kRow : Outer::kTensor;
 }
 
 bool parse_tiles(std::string_view field, std::string_view text) {

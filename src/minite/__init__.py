@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from minite import nn as nn
     from minite.errors import InputError as InputError
     from minite.model import Model as Model
     from minite.model import ModelConfig as ModelConfig
+    from minite.nn import convert as convert
     from minite.objective import LossOptions as LossOptions
     from minite.objective import gap_statistics as gap_statistics
     from minite.objective import group_advantages as group_advantages
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "errors": ["InputError"],
     "model": ["Model", "ModelConfig"],
+    "nn": ["convert"],
     "objective": [
         "LossOptions",
         "gap_statistics",
@@ -38,10 +41,12 @@ _NAMES = {
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 __version__ = "0.1.0"
-__all__ = sorted(_HOMES)
+__all__ = sorted([*_HOMES, "nn"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("minite.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'minite' has no attribute '{name}'")
     value = getattr(import_module(f"minite.{_HOMES[name]}"), name)

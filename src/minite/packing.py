@@ -11,12 +11,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from minite.errors import InputError
 
 _watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_sharded_steps = 0
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    global _sharded_steps
+    groups = optimizer.param_groups
+    stepped = [p for group in groups for p in group["params"] if p.grad is not None]
+    _sharded_steps += any(map(is_sharded, stepped))
     # Fused optimisers write without counting the write.
-    stepped = [p for group in optimizer.param_groups for p in group["params"] if id(p) in _watched]
-    torch.autograd.graph.increment_version([p for p in stepped if p.grad is not None])
+    torch.autograd.graph.increment_version([p for p in stepped if id(p) in _watched])
 
 
 register_optimizer_step_post_hook(_after_optimizer_step)
@@ -40,12 +44,12 @@ class PackedModule(nn.Module):
             return True
         masters = list(self._masters())
         # A sync of shards is a collective, which only the user can place.
-        return not any(map(is_sharded, masters)) and self._packed_from != _fingerprint(masters)
+        return not any(map(is_sharded, masters)) and self._packed_from != fingerprint(masters)
 
     def _mark_fresh(self) -> None:
         masters = list(self._masters())
         _watched.update({id(master): master for master in masters})
-        self._packed_from = _fingerprint(masters)
+        self._packed_from = fingerprint(masters)
 
     def _masters(self) -> Iterable[Tensor]:
         return self.parameters()
@@ -55,9 +59,9 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A round trip through another type can end at the old address with other values.
-        before = _fingerprint(self._masters())
+        before = fingerprint(self._masters())
         super()._apply(fn, recurse)
-        if _fingerprint(self._masters()) != before:
+        if fingerprint(self._masters()) != before:
             self._packed_from = None
         return self
 
@@ -66,13 +70,18 @@ def sync(model: nn.Module) -> None:
     """Repacks every packed weight in `model`.
 
     Optimiser steps, `load_state_dict`, `.to()` and in-place writes are noticed without this. Writes
-    through `.data` or a collective are not, and neither is anything under FSDP2.
+    through `.data` or a collective are not, and neither is anything in a `Model` under FSDP2.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"sync takes a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
         if isinstance(module, PackedModule):
             module.sync()
+
+
+def sharded_steps() -> int:
+    """How many optimiser steps have changed sharded parameters."""
+    return _sharded_steps
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -84,5 +93,5 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
-def _fingerprint(masters: Iterable[Tensor]) -> list[tuple[int, int, int]]:
+def fingerprint(masters: Iterable[Tensor]) -> list[tuple[int, int, int]]:
     return [(id(m), m.data_ptr(), 0 if m.is_inference() else m._version) for m in masters]

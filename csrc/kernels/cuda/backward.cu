@@ -308,6 +308,13 @@ __global__ void __launch_bounds__(kCastThreads) cast_tiles(Fp8CastArgs args, uns
   }
 }
 
+constexpr int kRoundThreads = 128;
+
+__global__ void __launch_bounds__(kRoundThreads) round_blocks(RoundArgs args) {
+  const int64_t block = int64_t{blockIdx.x} * kRoundThreads + threadIdx.x;
+  if (block < args.rows * args.k / kBlockSize) round_block(args, block);
+}
+
 class CudaBackwardKernels final : public BackwardKernels {
  public:
   void norm(const NormBackwardArgs& args, Stream stream) const override {
@@ -351,6 +358,12 @@ class CudaBackwardKernels final : public BackwardKernels {
     const int64_t blocks = args.logits.rows * ceil_div(args.logits.vocab, kScoreSpan);
     launch("score backward", score_backward,
            {.grid = static_cast<unsigned>(blocks), .block = kThreads}, stream, args);
+  }
+
+  void round(const RoundArgs& args, Stream stream) const override {
+    const int64_t grid = ceil_div(args.rows * args.k / kBlockSize, kRoundThreads);
+    launch("round", round_blocks, {.grid = static_cast<unsigned>(grid), .block = kRoundThreads},
+           stream, args);
   }
 
   void cast_fp8(const Fp8CastArgs& args, Stream stream) const override {

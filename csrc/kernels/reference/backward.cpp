@@ -103,6 +103,11 @@ class Backward final : public BackwardKernels {
     }
   }
 
+  void round(const RoundArgs& args, Stream /*stream*/) const override {
+    for (int64_t block = 0; block < args.rows * args.k / kBlockSize; ++block)
+      round_block(args, block);
+  }
+
   void cast_fp8(const Fp8CastArgs& args, Stream /*stream*/) const override {
     const float encode = fp8_encode_scale(*args.amax);
     *args.multiplier = fp8_multiplier(*args.amax);

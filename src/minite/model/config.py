@@ -17,6 +17,7 @@ _DEFAULTS: dict[str, dict[str, int]] = {
     "llama": {"max_position_embeddings": 2048},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "intermediate_size": 6144},
 }
 
 
@@ -37,9 +38,25 @@ def _qwen3(layers: int, hidden: int, mlp: int, heads: int, tied: bool) -> dict[s
     }
 
 
+def _experts(count: int, top_k: int, size: int) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_moe",
+        "num_experts": count,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": size,
+        "norm_topk_prob": True,
+    }
+
+
+_TINY = _qwen3(2, 128, 256, 4, tied=True) | {
+    "vocab_size": 512,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "eos_token_id": 2,
+}
 SHAPES: dict[str, dict[str, Any]] = {
-    "tiny": _qwen3(2, 128, 256, 4, tied=True)
-    | {"vocab_size": 512, "num_key_value_heads": 2, "head_dim": 64, "eos_token_id": 2},
+    "tiny": _TINY,
+    "tiny-moe": _TINY | _experts(8, 2, 128),
     "smollm2-135m": {
         "model_type": "llama",
         "vocab_size": 49152,
@@ -58,6 +75,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-1.7b": _qwen3(28, 2048, 6144, 16, tied=True),
     "qwen3-4b": _qwen3(36, 2560, 9728, 32, tied=True),
     "qwen3-8b": _qwen3(36, 4096, 12288, 32, tied=False),
+    "qwen3-30b-a3b": _qwen3(48, 2048, 6144, 32, tied=False)
+    | _experts(128, 8, 768)
+    | {"num_key_value_heads": 4},
 }
 """The configs that `Model.from_config` knows by name."""
 
@@ -84,6 +104,12 @@ class ModelConfig:
     source: dict[str, Any] = field(repr=False, compare=False)
     """The Hugging Face config that this was read from."""
     generation: dict[str, Any] = field(repr=False, compare=False)
+    sparse_layers: tuple[int, ...] = ()
+    """The layers whose MLP is a mixture of experts, which the fields below describe."""
+    num_experts: int = 0
+    top_k: int = 0
+    expert_size: int = 0
+    normalize_top_k: bool = False
 
     @classmethod
     def named(cls, shape: str, **changes: Any) -> ModelConfig:
@@ -128,7 +154,7 @@ class ModelConfig:
             head_dim=_size(values, "head_dim", hidden // heads),
             max_positions=max(max_positions, rope.extended_positions),
             epsilon=float(epsilon),
-            qk_norm=family == "qwen3",
+            qk_norm=family.startswith("qwen3"),
             qkv_bias=biased or family == "qwen2",
             out_bias=biased,
             mlp_bias=family == "llama" and _flag(values, "mlp_bias"),
@@ -137,15 +163,34 @@ class ModelConfig:
             stop_tokens=_stop_tokens(values, generation or {}),
             source=copy.deepcopy(dict(config)),
             generation=copy.deepcopy(dict(generation or {})),
+            **(_mixture(values) if family == "qwen3_moe" else {}),
         )
 
     def to_dict(self) -> dict[str, Any]:
         """A config.json that transformers loads."""
-        architecture = f"{self.family.capitalize()}ForCausalLM"
+        architecture = f"{self.family.title().replace('_', '')}ForCausalLM"
         return copy.deepcopy(self.source) | {
             "architectures": [architecture],
             "tie_word_embeddings": self.tied,
         }
+
+
+def _mixture(config: Mapping[str, Any]) -> dict[str, Any]:
+    count = "num_experts" if "num_experts" in config else "num_local_experts"
+    if config.get(count) == 0:
+        return {}
+    dense = config.get("mlp_only_layers", [])
+    if not isinstance(dense, list | tuple) or any(type(index) is not int for index in dense):
+        raise InputError(f"the model's mlp_only_layers must be a list of layers, got {dense!r}")
+    step = _size(config, "decoder_sparse_step", 1)
+    layers = range(step - 1, _size(config, "num_hidden_layers"), step)
+    return {
+        "sparse_layers": tuple(index for index in layers if index not in dense),
+        "num_experts": _size(config, count, 128),
+        "top_k": _size(config, "num_experts_per_tok", 8),
+        "expert_size": _size(config, "moe_intermediate_size", 768),
+        "normalize_top_k": _flag(config, "norm_topk_prob"),
+    }
 
 
 def _refuse_other_features(config: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from minite.errors import InputError
 from minite.model.config import ModelConfig
+from minite.model.experts import part_names, unfuse
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -68,8 +69,14 @@ class WeightFiles:
     def __getitem__(self, name: str) -> Tensor:
         return self._files[name].get_tensor(name)
 
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        """A parameter, put together if the files hold a tensor for each expert."""
+        parts = [self[part] for part in self._stored_as(name, shape)]
+        return parts[0] if len(parts) == 1 and parts[0].dim() == len(shape) else torch.cat(parts).view(*shape)
+
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Raises unless the files hold just these tensors."""
+        """Raises unless the files hold just these parameters."""
+        shapes = {k: v for pair in shapes.items() for k, v in self._stored_as(*pair).items()}
         for name, shape in shapes.items():
             if name not in self._files:
                 raise InputError(f"{self._folder} has no tensor {name}, which its config calls for")
@@ -90,6 +97,12 @@ class WeightFiles:
             if name != HEAD and not name.endswith("inv_freq"):
                 raise InputError(f"{self._folder} has a tensor {name} that its config does not use")
 
+    def _stored_as(self, name: str, shape: Sequence[int]) -> dict[str, Sequence[int]]:
+        if name in self._files or len(shape) != 3:
+            return {name: shape}
+        parts = part_names(name, shape[0])
+        return dict.fromkeys(parts, (shape[0] * shape[1] // len(parts), shape[2]))
+
     def _paths(self) -> list[Path]:
         if (self._folder / _WEIGHTS).exists():
             return [self._folder / _WEIGHTS]
@@ -107,6 +120,8 @@ def write_folder(
 ) -> None:
     from huggingface_hub import save_torch_state_dict
 
+    # Every engine reads a tensor for each expert; few read them fused.
+    weights = {k: v for name in list(weights) for k, v in unfuse(name, weights.pop(name)).items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(weights, folder, max_shard_size=max_shard_size, metadata={"format": "pt"})
     settings = config.to_dict()

@@ -17,6 +17,7 @@ from minite._native import classes, resolve_device
 from minite.errors import InputError
 from minite.model import files
 from minite.model.config import ModelConfig
+from minite.model.experts import RoutingTally, join_routes, route_lengths
 from minite.model.modules import DecoderLayer, fetch, register
 from minite.packing import PackedModule, whole
 from minite.recipe import Recipe, RecipeLike
@@ -36,7 +37,7 @@ class Scores(NamedTuple):
 
 
 class Model(PackedModule):
-    """Qwen3, Qwen2 or Llama under a recipe. Make one with `from_pretrained` or `from_config`.
+    """Qwen3, Qwen3-MoE, Qwen2 or Llama under a recipe. Make one with `from_pretrained` or `from_config`.
 
     Attributes:
         recompute: keep only each layer's input, and compute the rest again in the backward pass.
@@ -54,6 +55,7 @@ class Model(PackedModule):
         self._recipe = Recipe.resolve(recipe)
         self._input_amax: dict[str, float] = {}
         self._store: Any = None
+        self._tally: RoutingTally | None = None
         self._allocate(resolve_device(device))
         self._blocks: list[dict[str, list[int]]] = self._store.parameter_shapes()
         # Modules are added in transformers' order, which then is the order of `parameters()`.
@@ -84,7 +86,7 @@ class Model(PackedModule):
         model = cls(config, recipe, device, masters)
         model.folder = folder
         weights.check({name: shape for block in model._blocks for name, shape in block.items()})
-        model._fill(lambda name, _: weights[name].to(model.device).to(torch.float32, copy=True))
+        model._fill(lambda *spec: weights.read(*spec).to(model.device).to(torch.float32, copy=True))
         return model
 
     @classmethod
@@ -147,23 +149,40 @@ class Model(PackedModule):
         return next((master.device for master in self.parameters()), self._store_device)
 
     def log_probs(
-        self, prompts: TokenLists, responses: TokenLists, temperature: float = 1.0
+        self,
+        prompts: TokenLists,
+        responses: TokenLists,
+        temperature: float = 1.0,
+        *,
+        routes: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """For each response, the log-prob of each token after its prompt, with gradients.
 
-        All sequences run as one batch, in which equal prompts are computed once.
+        All sequences run as one batch, in which equal prompts are computed once. With `routes`, as
+        a sampler or `self.routes` gives them, tokens go to those experts whatever the routers say.
         """
-        return self.score(prompts, responses, temperature).log_probs
+        return self.score(prompts, responses, temperature, routes=routes).log_probs
 
-    def score(self, prompts: TokenLists, responses: TokenLists, temperature: float = 1.0) -> Scores:
+    def score(
+        self,
+        prompts: TokenLists,
+        responses: TokenLists,
+        temperature: float = 1.0,
+        *,
+        routes: Sequence[Tensor] | None = None,
+    ) -> Scores:
         """`log_probs`, with the entropy of the distribution behind each."""
         prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
         lengths = [len(response) for response in responses]
-        columns = self(prompts, responses, float(temperature))
+        columns = self(prompts, responses, float(temperature), routes)
         return Scores(*(list(column.split(lengths)) if lengths else [] for column in columns))
 
     def forward(
-        self, prompts: list[list[int]], responses: list[list[int]], temperature: float = 1.0
+        self,
+        prompts: list[list[int]],
+        responses: list[list[int]],
+        temperature: float = 1.0,
+        routes: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """The log-probs and the entropies of all response tokens, as two flat tensors."""
         scoring = classes.ScoringPass.create(
@@ -172,7 +191,38 @@ class Model(PackedModule):
         if not scoring.num_scored():
             tracked = self.has_masters and torch.is_grad_enabled()
             return [torch.zeros(0, device=self.device, requires_grad=g) for g in (tracked, False)]
-        return scoring.head(*self._run_layers(scoring), self._block_masters(-1))
+        if routes is not None:
+            sizes = route_lengths(prompts, responses), self._num_sparse(), self.config.top_k
+            scoring.replay(join_routes(routes, *sizes).to(self.device))
+        columns = scoring.head(*self._run_layers(scoring), self._block_masters(-1))
+        if self.config.sparse_layers:
+            if self._tally is None or self._tally.load.device != self.device:
+                self._tally = RoutingTally(self._num_sparse(), self.config.num_experts, self.device)
+            self._tally.add(*scoring.scored_choices())
+        return columns
+
+    @torch.no_grad()
+    def routes(self, prompts: TokenLists, responses: TokenLists) -> list[Tensor]:
+        """For each response, the experts of every token of its prompt and itself but the last.
+
+        Each is int32 [tokens, layers of experts, top_k], by falling weight.
+        """
+        prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
+        choices = torch.zeros(self._num_sparse(), 0, self.config.top_k, dtype=torch.int32)
+        scoring = classes.ScoringPass.create(self.packed(), prompts, responses, 1.0, False)
+        if scoring.num_scored():
+            self._run_layers(scoring)
+            choices = scoring.choices()
+        return list(choices.transpose(0, 1).split(route_lengths(prompts, responses)))
+
+    def routing_statistics(self) -> dict[str, float]:
+        """Figures on the response tokens scored since the last call. Empty without experts.
+
+        `expert_load_max` is the busiest expert's tokens over its layer's mean. Under replay,
+        `rerouted_share` is how often a router would have sent a token to other experts.
+        """
+        tally, self._tally = self._tally, None
+        return tally.summary() if tally else {}
 
     @torch.no_grad()
     def logits(self, prompts: TokenLists, responses: TokenLists) -> list[Tensor]:
@@ -250,6 +300,7 @@ class Model(PackedModule):
         values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
         store = classes.PackedStore.create(
             {name: int(value) for name, value in values.items() if isinstance(value, int)},
+            list(config.sparse_layers),
             config.epsilon,
             self._recipe.entries(),
             config.rope.table(config.max_positions, config.head_dim, device),
@@ -267,6 +318,7 @@ class Model(PackedModule):
             self._store.pack(index, list(tensors.values()))
             if self.has_masters or (index == 0 and self.config.tied):
                 kept |= tensors
+            del tensors  # before the next block's are made
         if self.has_masters:
             parameters = {name: nn.Parameter(tensor) for name, tensor in kept.items()}
             parameters.setdefault(files.HEAD, parameters[files.EMBEDDINGS])
@@ -295,6 +347,11 @@ class Model(PackedModule):
             self._need_masters("move to another device")
         return super()._apply(fn, recurse)
 
+    def _num_sparse(self) -> int:
+        if not self.config.sparse_layers:
+            raise InputError("routes need a model with experts, and this one has none")
+        return len(self.config.sparse_layers)
+
     def _need_masters(self, action: str) -> None:
         if not self.has_masters:
             raise InputError(f"a model without masters cannot {action}: load it with masters=True")
@@ -310,6 +367,8 @@ def _has_room_for_copies(config: ModelConfig, device: torch.device) -> bool:
         return True
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
     rows = config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size
+    experts = config.num_experts * config.expert_size - config.intermediate_size
+    rows += len(config.sparse_layers) * 3 * experts
     needed = rows * config.hidden_size * _AMPLE_BYTES_PER_PARAMETER
     return torch.cuda.get_device_properties(device).total_memory >= needed
 

@@ -165,6 +165,12 @@ class Backward final : public BackwardKernels {
     });
   }
 
+  void round(const RoundArgs& args, Stream /*stream*/) const override {
+    parallel_for(args.rows * args.k / kBlockSize, 200, [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) round_block(args, block);
+    });
+  }
+
   void cast_fp8(const Fp8CastArgs& args, Stream /*stream*/) const override {
     const float encode = fp8_encode_scale(*args.amax);
     *args.multiplier = fp8_multiplier(*args.amax);

@@ -1,0 +1,16 @@
+"""Drop-in layers for any PyTorch model. docs/layers.md shows how to use them."""
+
+from minite.nn.conversion import Conversion, convert
+from minite.nn.grouped import Experts, GroupedLinear
+from minite.nn.layer import calibrating
+from minite.nn.linear import Linear, NormLinear
+
+__all__ = [
+    "Conversion",
+    "Experts",
+    "GroupedLinear",
+    "Linear",
+    "NormLinear",
+    "calibrating",
+    "convert",
+]

@@ -1,0 +1,78 @@
+"""What all drop-in layers share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minite.errors import InputError
+from minite.nn.projection import Projection
+from minite.packing import PackedModule, fingerprint, sharded_steps
+
+
+class Layer(PackedModule):
+    """A module whose weights are packed on first use, and again once they have changed."""
+
+    projections: dict[str, Projection]
+    """By the name of the parameter that each one packs."""
+    _packed_at_step = 0
+
+    @property
+    def stale(self) -> bool:
+        if getattr(self, "_is_fsdp_managed_module", False):
+            # FSDP2 refills the gathered weights for each call, so only steps can be seen.
+            return self._packed_from is None or self._packed_at_step != sharded_steps()
+        return self._packed_from != fingerprint(self._masters())
+
+    def _mark_fresh(self) -> None:
+        super()._mark_fresh()
+        self._packed_at_step = sharded_steps()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._packed_from = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_packed_from": None})
+        for projection in self.projections.values():
+            projection.attach(self)
+
+
+def as_rows(x: Tensor, width: int) -> Tensor:
+    """BF16 [rows, width]."""
+    if x.dim() == 0 or x.shape[-1] != width or not x.is_floating_point():
+        raise InputError(
+            f"the input must be floats of shape [..., {width}], got {x.dtype} {list(x.shape)}"
+        )
+    return x.to(torch.bfloat16).reshape(-1, width)
+
+
+def like_input(rows: Tensor, x: Tensor) -> Tensor:
+    """`rows` in the shape and type that torch's linear layer would give for `x`."""
+    kind = x.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    return rows.view(*x.shape[:-1], rows.shape[1]).to(dtype)
+
+
+@contextmanager
+def calibrating(model: nn.Module) -> Iterator[None]:
+    """Sets the scales of `activation_outer=static` to the largest inputs seen inside the block."""
+    layers = [module for module in model.modules() if isinstance(module, Layer)]
+    static = [p for layer in layers for p in layer.projections.values() if p.is_static]
+    if not static:
+        raise InputError("calibrating needs layers with activation_outer=static")
+    for projection in static:
+        projection.input_amax = None
+    for layer in layers:
+        layer.sync()
+    for projection in static:
+        projection.core.input_amax().zero_()
+        projection.set_calibrating(True)
+    try:
+        yield
+    finally:
+        for projection in static:
+            projection.set_calibrating(False)
+            projection.input_amax = projection.core.input_amax().item() or None

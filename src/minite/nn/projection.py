@@ -1,0 +1,126 @@
+"""One packed weight of a layer, with the padding that its sizes need."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from minite._native import classes
+from minite.errors import InputError
+
+BLOCK = 16
+# x, a norm's gain, and a grouped layer's offsets and sources.
+Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+def padded_shape(shape: Sequence[int], policy: dict[str, str]) -> list[int]:
+    """The weight's shape with zeros added where the kernels need whole blocks."""
+    *experts, n, k = shape
+    tiled = experts or policy["weight_block"] == "2d" or policy["backward"] in ("fp8", "nvfp4")
+    return [*experts, n + -n % BLOCK if tiled else n, k + -k % BLOCK]
+
+
+class Projection:
+    """Packs and multiplies one parameter of `layer`, after the row-wise step `op`.
+
+    Compiled graphs hold `handle` in its place, so that one graph serves all layers of a shape.
+    """
+
+    _alive: weakref.WeakValueDictionary[int, "Projection"] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
+
+    def __init__(self, layer: Any, name: str, policy: dict[str, str], op: str = "copy") -> None:
+        self.name, self.policy, self.op = name, policy, op
+        self.epsilon = 0.0
+        self.input_amax: float | None = None
+        self.calibrating = False
+        self.version = 0
+        self.core: Any = None
+        self._form: tuple[Any, ...] = ()
+        self.attach(layer)
+
+    def attach(self, layer: Any) -> None:
+        """Joins a new or copied layer. The link is weak, so that a dropped layer frees its memory."""
+        number = next(self._numbers)
+        self._alive[number] = self
+        self.layer = weakref.ref(layer)
+        with torch.inference_mode(False):
+            self.handle = torch.tensor(number, device="cpu")
+
+    @classmethod
+    def find(cls, handle: Tensor) -> "Projection":
+        return cls._alive[int(handle)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"core": None, "_form": (), "layer": None, "handle": None}
+
+    @torch.inference_mode(False)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, amax: Tensor | None = None) -> None:
+        self._shape = list(weight.shape)
+        self._padded = padded_shape(weight.shape, self.policy)
+        form = (self._padded, bias is not None, self.op, self.epsilon, weight.device)
+        if form != self._form:
+            self.core = classes.PackedLinear.create(self.name, self.policy, *form)
+            self._form = form
+        bias = None if bias is None else _widen(bias, self._padded[-2])
+        self.core.pack(self._pad_weight(weight), bias, amax)
+        if self.input_amax is not None:
+            self.core.input_amax().fill_(self.input_amax)
+        self.version += 1
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        if self.input_amax is None and not self.calibrating and self.is_static:
+            raise InputError(
+                f"{self.name}: activation_outer=static needs a scale: first run the model "
+                "inside `with minite.nn.calibrating(model):`"
+            )
+        out = self.core.forward(self._pad_inputs(inputs))
+        return _narrow(out, self._shape[-2])
+
+    def backward(
+        self, inputs: Inputs, weight: Tensor, grad: Tensor, wants_input: bool, wants_weight: bool
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients of x (of its rows, with sources), the weight and the gain."""
+        n, k = self._shape[-2:]
+        grad_x, grad_weight, grad_gain = self.core.backward(
+            self._pad_inputs(inputs),
+            self._pad_weight(weight),
+            _widen(grad, self._padded[-2]),
+            wants_input,
+            wants_weight,
+        )
+        if wants_input:
+            grad_x = _narrow(grad_x, inputs[0].shape[1])
+        if wants_weight:
+            grad_weight = grad_weight[..., :n, :k].to(weight.dtype).contiguous()
+        return grad_x, grad_weight, grad_gain
+
+    def set_calibrating(self, calibrating: bool) -> None:
+        self.calibrating = calibrating
+        self.core.set_calibrating(calibrating)
+
+    @property
+    def is_static(self) -> bool:
+        return self.policy["activation_outer"] == "static" and self.policy["activations"] != "bf16"
+
+    def _pad_inputs(self, inputs: Inputs) -> Inputs:
+        # Only a plain input can be padded: the layers refuse other widths for a norm or SwiGLU.
+        return (_widen(inputs[0], self._padded[-1]), *inputs[1:]) if self.op == "copy" else inputs
+
+    def _pad_weight(self, weight: Tensor) -> Tensor:
+        if self._padded == self._shape:
+            return weight
+        (n, k), (padded_n, padded_k) = self._shape[-2:], self._padded[-2:]
+        return pad(weight, (0, padded_k - k, 0, padded_n - n))
+
+
+def _widen(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1]))
+
+
+def _narrow(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else x[..., :width].clone(memory_format=torch.contiguous_format)
