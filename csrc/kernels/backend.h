@@ -19,7 +19,7 @@ struct Backend {
   const AttentionKernels& attention;
   const TokenKernels& tokens;
   const BackwardKernels& backward;
-  const RoutingKernels* routing = nullptr;
+  const RoutingKernels& routing;
 };
 
 const Backend& reference_backend();

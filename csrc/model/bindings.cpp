@@ -12,8 +12,9 @@ using Pass = c10::intrusive_ptr<ScoringPass>;
 using Tensors = std::vector<at::Tensor>;
 using Numbers = c10::Dict<std::string, int64_t>;
 
-Store create_store(const Numbers& sizes, const std::vector<int64_t>& sparse_layers, double epsilon, const std::vector<TextFields>& recipe,
-                   const at::Tensor& rope, bool trainable, bool cache_copies) {
+Store create_store(const Numbers& sizes, const std::vector<int64_t>& sparse_layers, double epsilon,
+                   const std::vector<TextFields>& recipe, const at::Tensor& rope, bool trainable,
+                   bool cache_copies) {
   const auto size = [&](const char* name) {
     const int64_t value = sizes.at(name);
     TORCH_CHECK_VALUE(value > 0 && value <= INT32_MAX, name, " must be positive, got ", value);

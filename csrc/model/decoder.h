@@ -39,7 +39,7 @@ struct MlpBlock {
   Linear gate_up;
   Linear down;
   // In a mixture of experts, gate_up and down hold all the experts.
-  Linear router;  // BF16
+  Linear router;              // BF16
   int64_t sparse_index = -1;  // its place in DecoderConfig::sparse_layers
 
   [[nodiscard]] bool sparse() const { return sparse_index >= 0; }

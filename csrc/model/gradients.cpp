@@ -70,7 +70,7 @@ at::Tensor BlockGradients::through(const Linear& linear, const Prepared& input,
   Entry& entry = entries_[index_of(linear.weight)];
   const LinearGradients gradients = linear_backward(linear, {.values = input.values,
                                                              .multipliers = input.multipliers,
-.groups = input.groups,
+                                                             .groups = input.groups,
                                                              .grad_output = grad_output,
                                                              .grad_amax = grad_amax,
                                                              .masters = entry.masters,

@@ -10,7 +10,8 @@ namespace {
 Hidden advance(const Decoder& decoder, const Layer& layer, const Hidden& input,
                const at::Tensor& positions, const Attend& attend, const at::Tensor& experts) {
   const LayerResult result = run_layer(decoder, layer, input, positions, attend);
-  if (experts.defined() && layer.mlp.sparse()) experts[layer.mlp.sparse_index].copy_(result.experts);
+  if (experts.defined() && layer.mlp.sparse())
+    experts[layer.mlp.sparse_index].copy_(result.experts);
   return result.output;
 }
 
@@ -47,6 +48,12 @@ void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
     hidden = advance(decoder, decoder.layers[i], hidden, positions, attend, experts);
   }
   rotate(engine, project_qkv(decoder, decoder.layers[last], hidden, positions), cache[last], pages);
+}
+
+at::Tensor allocate_routes(const Decoder& decoder, int64_t tokens) {
+  const DecoderConfig& config = decoder.config;
+  return allocate_zeros({std::ssize(config.sparse_layers), tokens, config.router.top_k}, at::kInt,
+                        decoder.engine.device);
 }
 
 at::Tensor decode(const Decoder& decoder, const DecodeBatch& batch, const at::Tensor& cache) {

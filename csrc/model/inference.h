@@ -17,10 +17,13 @@ struct PrefillSequence {
 };
 
 // Writes the keys and values of whole sequences, each from position 0. Empty ones are skipped.
-// It does not wait for the device. `experts`, if defined, is int32 [sparse layers, all tokens, top_k]
-// and gets the routers' choices, but for the last layer's, on which no key or value depends.
+// It does not wait for the device. `experts`, if defined, is int32 [sparse layers, all tokens,
+// top_k] and gets the routers' choices, but for the last layer's, on which no key or value depends.
 void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
              const at::Tensor& cache, const at::Tensor& experts = {});
+
+// Zeros, in the form that prefill() and decode() write the routers' choices to.
+at::Tensor allocate_routes(const Decoder& decoder, int64_t tokens);
 
 // Contiguous, on the device. An idle row has token = position = -1.
 struct DecodeBatch {
@@ -28,7 +31,7 @@ struct DecodeBatch {
   at::Tensor positions;   // int32 [rows]
   at::Tensor page_table;  // int32 [rows, max_pages]
   at::Tensor scratch;     // uint8 [decode_scratch_bytes], zeroed once
-  at::Tensor experts{};  // optional int32 [sparse layers, rows, top_k]: gets the routers' choices
+  at::Tensor experts{};   // optional int32 [sparse layers, rows, top_k]: gets the routers' choices
 };
 
 // Runs one token for each row and returns BF16 logits [rows, vocab]. It neither waits for the

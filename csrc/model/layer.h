@@ -49,7 +49,8 @@ Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::
 
 // `replayed`, int32 [rows, top_k], takes the place of the router's choices if it is defined.
 LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& input,
-                      const at::Tensor& positions, const Attend& attend, Keep keep = Keep::kInput, const at::Tensor& replayed = {});
+                      const at::Tensor& positions, const Attend& attend, Keep keep = Keep::kInput,
+                      const at::Tensor& replayed = {});
 
 // The first steps of run_layer, which are all that the last layer of a prefill needs.
 QkvInput project_qkv(const Decoder& decoder, const Layer& layer, const Hidden& input,

@@ -65,7 +65,10 @@ void check_input(const DecoderConfig& config, const TokenLists& prompts,
 class Packer {
  public:
   Packer(const TokenLists& prompts, const TokenLists& responses)
-      : prompts_(prompts), responses_(responses), first_prefix_(prompts.size()), first_scored_(prompts.size()) {}
+      : prompts_(prompts),
+        responses_(responses),
+        first_prefix_(prompts.size()),
+        first_scored_(prompts.size()) {}
 
   [[nodiscard]] int32_t prefix_length(size_t i) const {
     return static_cast<int32_t>(prompts_[i].size()) - 1;

@@ -33,8 +33,9 @@ struct ScoringPass::Batch {
       if (keep != Keep::kInput) saved = {.heads = heads, .attended = attended};
       return attended.out;
     };
-    const at::Tensor experts =
-        replayed.defined() && layer.mlp.sparse() ? dense(replayed[layer.mlp.sparse_index]) : at::Tensor();
+    const at::Tensor experts = replayed.defined() && layer.mlp.sparse()
+                                   ? dense(replayed[layer.mlp.sparse_index])
+                                   : at::Tensor();
     LayerResult result = run_layer(decoder, layer, input, positions, attend, keep, experts);
     saved.steps = std::exchange(result.steps, {});
     return result;

@@ -64,7 +64,8 @@ std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor> prepare_o
   const Checker check("prepare", x.device());
   TORCH_CHECK_VALUE(op == "norm" ? gain.has_value() : !gain && !addend,
                     "prepare: op='norm' needs a gain, and no other op takes a gain or an addend");
-  RowInput input{.op = parse_row_op(op), .x = check.input("x", x, at::kBFloat16, {kAnySize, kAnySize})};
+  RowInput input{.op = parse_row_op(op),
+                 .x = check.input("x", x, at::kBFloat16, {kAnySize, kAnySize})};
   int64_t k = x.size(1);
   if (op == "swiglu") {
     k /= 2;
@@ -90,7 +91,8 @@ Prepared checked_operand(const Checker& check, const Linear& linear, const at::T
   if (plain) input.data = check.input("data", data, at::kBFloat16, {kAnySize, linear.k});
   input.rows = (plain ? data : input.multipliers).size(0);
   if (!plain) {
-    const int64_t bytes = linear.engine.kernels->gemm.operand_bytes(linear.format(), input.rows, linear.k);
+    const int64_t bytes =
+        linear.engine.kernels->gemm.operand_bytes(linear.format(), input.rows, linear.k);
     input.data = check.input("data", data, at::kByte, {bytes});
   }
   return input;

@@ -8,7 +8,8 @@
 namespace minite {
 namespace {
 
-// x, then the norm's gain, then a grouped layer's offsets and sources, which the caller vouches for.
+// x, then the norm's gain, then a grouped layer's offsets and sources, which the caller vouches
+// for.
 using Inputs = std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor>;
 
 class PackedLinear : public torch::CustomClassHolder {
@@ -110,14 +111,14 @@ class PackedLinear : public torch::CustomClassHolder {
   float epsilon_;
 };
 
-[[maybe_unused]] const auto kRegistered = torch::class_<PackedLinear>("minite", "PackedLinear")
-                                              .def_static("create", &PackedLinear::create)
-                                              .def("pack", &PackedLinear::pack)
-                                              .def("forward", &PackedLinear::forward)
-                                              .def("backward", &PackedLinear::backward)
-                                              .def("input_amax", &PackedLinear::input_amax)
-                                              .def("set_calibrating",
-                                                   &PackedLinear::set_calibrating);
+[[maybe_unused]] const auto kRegistered =
+    torch::class_<PackedLinear>("minite", "PackedLinear")
+        .def_static("create", &PackedLinear::create)
+        .def("pack", &PackedLinear::pack)
+        .def("forward", &PackedLinear::forward)
+        .def("backward", &PackedLinear::backward)
+        .def("input_amax", &PackedLinear::input_amax)
+        .def("set_calibrating", &PackedLinear::set_calibrating);
 
 }  // namespace
 }  // namespace minite

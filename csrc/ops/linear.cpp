@@ -30,7 +30,8 @@ void for_each_matrix(const Linear& linear, const Codes& codes, Visit visit) {
   }
 }
 
-Engine engine_for(const std::string& name, const LinearPolicy& policy, bool grouped, c10::Device device) {
+Engine engine_for(const std::string& name, const LinearPolicy& policy, bool grouped,
+                  c10::Device device) {
   try {
     return select_engine(policy.backend, device, format_of(policy, grouped));
   } catch (const c10::ValueError& error) {
@@ -121,7 +122,8 @@ Linear make_linear(const std::string& name, const LinearPolicy& policy, LinearSh
                 .engine = engine_for(name, policy, experts > 0, device),
                 .n = n,
                 .k = k,
-                .experts = experts, .grouped = experts > 0};
+                .experts = experts,
+                .grouped = experts > 0};
   if (quantised) {
     int64_t bytes = linear.engine.kernels->gemm.weight_bytes(linear.format(), n, k);
     if (experts > 0) bytes = expert_stride(bytes);

@@ -28,7 +28,7 @@ struct Linear {
   int64_t n = 0;
   int64_t k = 0;
   int64_t experts = 0;
-  bool grouped = false;  // in the layout for experts; so is a view of one of them
+  bool grouped = false;      // in the layout for experts; so is a view of one of them
   at::Tensor weight{};       // BF16 [n, k], or bytes in the back end's layout
   at::Tensor multipliers{};  // FP32 [n], with NVFP4 weights
   at::Tensor bias{};         // BF16 [n], optional

@@ -65,8 +65,8 @@ LinearGradients fp8_backward(const Linear& linear, const LinearBackwardInput& in
                               : amax_of(engine, input.grad_output, /*per_row=*/false);
   const PaddedGroups padded =
       input.wants_weight ? pad_groups(input.groups, input.grad_output.size(0)) : PaddedGroups{};
-  const Fp8Copies grad = cast_fp8(engine, input.grad_output, amax, input.wants_input,
-                                  input.wants_weight, padded.rows);
+  const Fp8Copies grad =
+      cast_fp8(engine, input.grad_output, amax, input.wants_input, input.wants_weight, padded.rows);
   LinearGradients result;
   if (input.wants_input) {
     result.input = fp8_input_gradient(
@@ -144,12 +144,12 @@ LinearGradients linear_backward(const Linear& linear, const LinearBackwardInput&
   const at::Tensor& grad = input.grad_output;
   const BackwardMode mode = linear.policy.backward;
   if (grad.size(0) == 0) {
-    return {
-        allocate({0, linear.k}, at::kBFloat16, grad.device()),
-        add_to(input.grad_weight, allocate_zeros(linear.shape(), at::kFloat, grad.device()))};
+    return {allocate({0, linear.k}, at::kBFloat16, grad.device()),
+            add_to(input.grad_weight, allocate_zeros(linear.shape(), at::kFloat, grad.device()))};
   }
   if (mode == BackwardMode::kFp8) return fp8_backward(linear, input);
-  return mode == BackwardMode::kNvfp4 ? nvfp4_backward(linear, input) : bf16_backward(linear, input);
+  return mode == BackwardMode::kNvfp4 ? nvfp4_backward(linear, input)
+                                      : bf16_backward(linear, input);
 }
 
 }  // namespace minite

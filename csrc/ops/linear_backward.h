@@ -15,7 +15,7 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
 struct LinearBackwardInput {
   at::Tensor values{};                    // the forward pass's BF16 input, [rows, k]
   at::Tensor multipliers{};               // that input's, if it was quantised
-  Groups groups{};  // with experts
+  Groups groups{};                        // with experts
   at::Tensor grad_output{};               // BF16 [rows, n]
   at::Tensor grad_amax{};                 // of grad_output, if its producer knows it
   std::span<const at::Tensor> masters{};  // the parts that were packed

@@ -45,7 +45,7 @@ Routing route(const Engine& engine, RouterShape shape, const at::Tensor& logits,
     routing.groups.offsets.zero_();
     return routing;
   }
-  const RoutingKernels& kernels = *engine.kernels->routing;
+  const RoutingKernels& kernels = engine.kernels->routing;
   const auto num_experts = static_cast<int32_t>(shape.num_experts);
   const auto top_k = static_cast<int32_t>(shape.top_k);
   const at::Tensor scratch =
@@ -86,7 +86,7 @@ at::Tensor combine(const Engine& engine, const at::Tensor& x, const at::Tensor& 
   CombineArgs args = combine_args(x, rows, weights);
   args.addend = pointer<Bf16>(addend);
   args.out = pointer<Bf16>(out);
-  if (args.tokens > 0) engine.kernels->routing->combine(args, engine.stream());
+  if (args.tokens > 0) engine.kernels->routing.combine(args, engine.stream());
   return out;
 }
 
@@ -96,7 +96,7 @@ CombineGradients combine_backward(const Engine& engine, const at::Tensor& x, con
   CombineGradients grad{allocate(x.sizes(), at::kBFloat16, engine.device),
                         allocate(routing.rows.sizes(), at::kFloat, engine.device)};
   if (x.numel() == 0) return grad;
-  engine.kernels->routing->combine_backward(
+  engine.kernels->routing.combine_backward(
       {.forward = combine_args(x, routing.rows, routing.weights),
        .grad_out = pointer<Bf16>(grad_out),
        .grad_x = pointer<Bf16>(grad.x),

@@ -46,13 +46,14 @@ void cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
        .transposed = pointer<uint8_t>(out.transposed),
        .padded_rows = out.transposed.defined() ? out.transposed.size(1) : 0,
        .multiplier = pointer<float>(out.multiplier),
-.sources = pointer<int32_t>(sources)},
+       .sources = pointer<int32_t>(sources)},
       engine.stream());
 }
 
 Fp8Copies cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, bool plain,
                    bool transposed, const at::Tensor& sources) {
-  const int64_t padded_rows = sources.defined() ? sources.size(0) : (x.size(0) + kBlockSize - 1) / kBlockSize * kBlockSize;
+  const int64_t padded_rows =
+      sources.defined() ? sources.size(0) : (x.size(0) + kBlockSize - 1) / kBlockSize * kBlockSize;
   Fp8Copies out{.multiplier = allocate({1}, at::kFloat, engine.device)};
   if (plain) out.plain = allocate(x.sizes(), at::kByte, engine.device);
   if (transposed) out.transposed = allocate({x.size(1), padded_rows}, at::kByte, engine.device);

@@ -143,7 +143,8 @@ Rule parse_rule(std::string_view field, std::string_view text) {
 
 Outer parse_weight_outer(std::string_view field, std::string_view text) {
   // Each expert counts as a tensor, so the last two are one policy.
-  return parse<int>(field, text, Names<3>{"row", "tensor", "expert"}) == 0 ? Outer::kRow : Outer::kTensor;
+  return parse<int>(field, text, Names<3>{"row", "tensor", "expert"}) == 0 ? Outer::kRow
+                                                                           : Outer::kTensor;
 }
 
 bool parse_tiles(std::string_view field, std::string_view text) {

@@ -1,4 +1,5 @@
 // torch.classes.minite.Sampler
+#include <ATen/ops/cat.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
@@ -33,12 +34,13 @@ void start(Self self, std::vector<std::vector<int64_t>> prompts, int64_t n,
               free_bytes);
 }
 
-// Tokens, log-probs and entropy of the first answer, then of the second, and so on.
+// Tokens, log-probs, entropy and any routes of the first answer, then of the second, and so on.
 std::vector<at::Tensor> finish(Self self) {
   std::vector<at::Tensor> tensors;
   for (const Answer& answer : self->finish()) {
     tensors.insert(tensors.end(), {to_tensor(answer.tokens), to_tensor(answer.log_probs),
                                    to_tensor(answer.entropy)});
+    if (!answer.routes.empty()) tensors.push_back(at::cat(answer.routes));
   }
   return tensors;
 }
@@ -54,6 +56,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       .def_static("create", &create)
       .def("start", &start)
       .def("skip_prefill", &Sampler::skip_prefill)
+      .def("keep_routes", &Sampler::keep_routes)
       .def("advance", &Sampler::advance)
       .def("finish", &finish)
       .def("release", &Sampler::release)

@@ -1,6 +1,7 @@
 #include "sampler/burst_runner.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 
 #include <algorithm>
 #include <bit>
@@ -59,6 +60,7 @@ BurstRunner::BurstRunner(const Decoder& decoder, BurstLimits limits, bool use_gr
       graphs_(use_graphs ? make_graph_set(decoder.engine.device) : nullptr) {
   const c10::Device device = decoder.engine.device;
   stop_tokens_ = allocate({decoder.config.vocab}, at::kInt, device);
+  routes_ = allocate_routes(decoder, limits.rows);
   scratch_ = allocate({decoder.engine.kernels->attention.decode_scratch_bytes(
                           decoder.config.attention, limits.rows, limits.pages)},
                       at::kByte, device);
@@ -85,13 +87,19 @@ std::vector<BurstOutput> BurstRunner::run(std::span<const BurstRow> rows, int64_
     state_.slice(0, 0, layout.out_tokens)
         .copy_(host_state_.slice(0, 0, layout.out_tokens), /*non_blocking=*/true);
   }
-  launch_steps(layout, steps, cache);
+  const std::vector<at::Tensor> routes = launch_steps(layout, steps, cache);
   if (remote) {
     // This waits for the stream, so the next burst may write the pinned memory again.
     host_state_.slice(0, layout.positions, layout.end)
         .copy_(state_.slice(0, layout.positions, layout.end));
   }
-  return read_rows(layout, std::ssize(rows));
+  std::vector<BurstOutput> outputs = read_rows(layout, std::ssize(rows));
+  if (routes.empty()) return outputs;
+  const at::Tensor all = at::stack(routes).cpu();
+  for (int64_t i = 0; i < std::ssize(outputs); ++i) {
+    outputs[i].routes = all.select(2, i).narrow(0, 0, std::ssize(outputs[i].tokens));
+  }
+  return outputs;
 }
 
 void BurstRunner::write_rows(const Layout& layout, std::span<const BurstRow> rows) const {
@@ -110,14 +118,15 @@ void BurstRunner::write_rows(const Layout& layout, std::span<const BurstRow> row
   }
 }
 
-void BurstRunner::launch_steps(const Layout& layout, int64_t steps, const at::Tensor& cache) {
+std::vector<at::Tensor> BurstRunner::launch_steps(const Layout& layout, int64_t steps,
+                                                  const at::Tensor& cache) {
   const auto words = [&](int64_t offset, int64_t count) {
     return state_.narrow(0, offset, count * int64_t{sizeof(int32_t)}).view(at::kInt);
   };
   const DecodeBatch batch{
       words(layout.tokens, layout.rows), words(layout.positions, layout.rows),
       words(layout.page_table, layout.rows * layout.pages).view({layout.rows, layout.pages}),
-      scratch_};
+      scratch_, keep_routes_ ? routes_.narrow(1, 0, layout.rows) : at::Tensor()};
   const std::function<void()> step = [&] {
     const at::Tensor logits = decode(decoder_, batch, cache);
     const ProfileRange range("minite::head");
@@ -144,13 +153,16 @@ void BurstRunner::launch_steps(const Layout& layout, int64_t steps, const at::Te
   if (graphs_ && std::exchange(captured_cache_, place) != place) {
     graphs_ = make_graph_set(state_.device());
   }
+  std::vector<at::Tensor> routes;
   for (int64_t i = 0; i < steps; ++i) {
     if (graphs_) {
-      graphs_->run(layout.rows << 32 | layout.pages, step);
+      graphs_->run(layout.rows << 32 | layout.pages << 1 | int64_t{keep_routes_}, step);
     } else {
       step();
     }
+    if (keep_routes_) routes.push_back(batch.experts.clone());
   }
+  return routes;
 }
 
 std::vector<BurstOutput> BurstRunner::read_rows(const Layout& layout, int64_t count) const {

@@ -23,6 +23,7 @@ struct BurstOutput {
   std::span<const float> log_probs;
   std::span<const float> entropy;
   bool finished = false;
+  at::Tensor routes{};  // with keep_routes(): int32 [tokens, sparse layers, top_k], on the host
 };
 
 struct BurstLimits {
@@ -40,6 +41,7 @@ class BurstRunner {
 
   // `stop_tokens` are distinct.
   void set_sampling(SamplingParams params, std::span<const int32_t> stop_tokens);
+  void keep_routes(bool keep) { keep_routes_ = keep; }
   std::vector<BurstOutput> run(std::span<const BurstRow> rows, int64_t steps,
                                const at::Tensor& cache);
 
@@ -49,13 +51,17 @@ class BurstRunner {
   struct Layout;
 
   void write_rows(const Layout& layout, std::span<const BurstRow> rows) const;
-  void launch_steps(const Layout& layout, int64_t steps, const at::Tensor& cache);
+  // Returns each step's routes, if they are kept.
+  std::vector<at::Tensor> launch_steps(const Layout& layout, int64_t steps,
+                                       const at::Tensor& cache);
   [[nodiscard]] std::vector<BurstOutput> read_rows(const Layout& layout, int64_t count) const;
 
   const Decoder& decoder_;
   BurstLimits limits_;
   SamplingParams params_;
   at::Tensor stop_tokens_;
+  bool keep_routes_ = false;
+  at::Tensor routes_;  // of the latest step: int32 [sparse layers, rows, top_k]
   at::Tensor scratch_;
   int64_t scratch_pages_ = 0;  // the table width that it was zeroed for
   at::Tensor state_;           // bytes, divided by a Layout

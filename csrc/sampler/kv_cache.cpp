@@ -17,10 +17,11 @@ void KvCache::resize(const Decoder& decoder, int64_t num_pages) {
       allocate({layers, num_pages, page_bytes(decoder) / layers}, at::kByte, decoder.engine.device);
 }
 
-void KvCache::prefill(const Decoder& decoder, std::span<const Prefill> batch) const {
+void KvCache::prefill(const Decoder& decoder, std::span<const Prefill> batch,
+                      const at::Tensor& experts) const {
   std::vector<PrefillSequence> sequences;
   for (const Prefill& one : batch) sequences.push_back({one.tokens, one.pages});
-  minite::prefill(decoder, sequences, bytes_);
+  minite::prefill(decoder, sequences, bytes_, experts);
 }
 
 // Torch copies strided tensors an element at a time, so both copies use wide elements.

@@ -15,7 +15,8 @@ class KvCache {
   void resize(const Decoder& decoder, int64_t num_pages);
   void release() { bytes_.reset(); }
 
-  void prefill(const Decoder& decoder, std::span<const Prefill> batch) const;
+  void prefill(const Decoder& decoder, std::span<const Prefill> batch,
+               const at::Tensor& experts = {}) const;
   void copy_page(int64_t from, int64_t to) const;
   // Gives every page real keys and values at the cost of computing one, for timing.
   void fill(const Decoder& decoder) const;

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "model/inference.h"
+
 namespace minite {
 namespace {
 
@@ -111,6 +113,12 @@ void Sampler::skip_prefill() {
   if (cache_.num_pages() > 0) cache_.fill(store_->decoder());
 }
 
+void Sampler::keep_routes() {
+  TORCH_CHECK_VALUE(!store_->decoder().config.sparse_layers.empty(),
+                    "generate: keep_routes needs a model with experts, and this one has none");
+  progress().keep_routes = true;
+}
+
 bool Sampler::advance() {
   Progress& job = progress();
   if (job.scheduler.done()) return false;
@@ -119,10 +127,7 @@ bool Sampler::advance() {
   try {
     Plan plan = job.scheduler.next();
     if (!job.prefill) plan.prefill_batches.clear();
-    for (const std::vector<Prefill>& batch : plan.prefill_batches) {
-      cache_.prefill(decoder, batch);
-      for (const Prefill& one : batch) stats_.prefill_tokens += std::ssize(one.tokens);
-    }
+    for (const std::vector<Prefill>& batch : plan.prefill_batches) run_prefill(batch, job);
     for (size_t i = 0; i < plan.copy_from.size(); ++i) {
       cache_.copy_page(plan.copy_from[i], plan.copy_to[i]);
     }
@@ -136,6 +141,22 @@ bool Sampler::advance() {
   return !job.scheduler.done();
 }
 
+void Sampler::run_prefill(std::span<const Prefill> batch, Progress& job) {
+  const Decoder& decoder = store_->decoder();
+  int64_t tokens = 0;
+  for (const Prefill& one : batch) tokens += std::ssize(one.tokens);
+  stats_.prefill_tokens += tokens;
+  const at::Tensor experts = job.keep_routes ? allocate_routes(decoder, tokens) : at::Tensor();
+  cache_.prefill(decoder, batch, experts);
+  if (!job.keep_routes) return;
+  const at::Tensor routes = experts.cpu().transpose(0, 1);
+  int64_t first = 0;
+  for (const Prefill& one : batch) {
+    job.prompt_routes[one.request] = routes.narrow(0, first, std::ssize(one.tokens));
+    first += std::ssize(one.tokens);
+  }
+}
+
 void Sampler::decode_burst(const Plan& plan, Progress& job) {
   std::vector<BurstRow> rows;
   for (const int64_t index : plan.rows) {
@@ -144,11 +165,20 @@ void Sampler::decode_burst(const Plan& plan, Progress& job) {
                     static_cast<int32_t>(sequence.max_length - 2), job.keys[index],
                     sequence.pages});
   }
+  runner_->keep_routes(job.keep_routes);
   const std::vector<BurstOutput> outputs = runner_->run(rows, plan.steps, cache_.bytes());
   for (size_t row = 0; row < outputs.size(); ++row) {
     const BurstOutput& output = outputs[row];
     const int64_t index = plan.rows[row];
     Answer& answer = job.answers[index];
+    if (job.keep_routes) {
+      const Sequence& sequence = job.scheduler.sequences()[index];
+      if (answer.routes.empty() && sequence.prompt_length > 1) {
+        answer.routes.push_back(
+            job.prompt_routes.at(sequence.request).narrow(0, 0, sequence.prompt_length - 1));
+      }
+      answer.routes.push_back(output.routes);
+    }
     extend(answer.tokens, output.tokens);
     extend(answer.log_probs, output.log_probs);
     extend(answer.entropy, output.entropy);

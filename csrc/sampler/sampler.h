@@ -4,6 +4,7 @@
 // that it can be interrupted between bursts.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "model/store.h"
@@ -25,6 +26,9 @@ struct Answer {
   std::vector<int32_t> tokens;
   std::vector<float> log_probs;
   std::vector<float> entropy;
+  // With keep_routes(), pieces [tokens, sparse layers, top_k] that cover the prompt and the answer
+  // but its last token.
+  std::vector<at::Tensor> routes;
 };
 
 // Of the latest job.
@@ -45,6 +49,8 @@ class Sampler : public torch::CustomClassHolder {
   // For timing decode steps at long contexts: the job's prompts are not computed. The cache holds
   // other keys and values instead, so the answers mean nothing.
   void skip_prefill();
+  // Makes the job record which experts each token went to.
+  void keep_routes();
   // Runs one plan. Returns whether work is left.
   bool advance();
   // In prompt order, then sample order.
@@ -61,11 +67,14 @@ class Sampler : public torch::CustomClassHolder {
     std::vector<Answer> answers;
     int64_t store_version = 0;
     bool prefill = true;
+    bool keep_routes = false;
+    std::map<int64_t, at::Tensor> prompt_routes{};  // by request, from its latest prefill
   };
 
   [[nodiscard]] int64_t choose_cache_pages(const Job& job, int64_t free_bytes) const;
   void fit_runner(const Job& job);
   Progress& progress();
+  void run_prefill(std::span<const Prefill> batch, Progress& job);
   void decode_burst(const Plan& plan, Progress& job);
 
   c10::intrusive_ptr<PackedStore> store_;

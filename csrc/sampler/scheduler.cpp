@@ -163,7 +163,7 @@ void Scheduler::add_prefill(Plan& plan, const Sequence& sequence) {
   }
   batched_tokens_ += sequence.position();
   plan.prefill_batches.back().push_back(
-      {{sequence.tokens.begin(), sequence.tokens.end() - 1}, sequence.pages});
+      {{sequence.tokens.begin(), sequence.tokens.end() - 1}, sequence.pages, sequence.request});
 }
 
 // A burst stops as soon as known ends let a waiting sequence in, or a smaller bucket take over.

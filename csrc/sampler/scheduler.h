@@ -35,6 +35,7 @@ struct Sequence {
 struct Prefill {
   std::vector<int32_t> tokens;  // from position 0
   std::vector<int32_t> pages;
+  int64_t request = 0;
 };
 
 // To be run in this order: prefills, page copies, then `steps` decode steps of the running rows.

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from minite.recipe import Recipe as Recipe
     from minite.sampler import Completion as Completion
     from minite.sampler import Sampler as Sampler
+    from minite.tensor_statistics import tensor_stats as tensor_stats
 
 # Public names load on first use, so that `minite --help` does not wait for torch.
 _NAMES = {
@@ -37,6 +38,7 @@ _NAMES = {
     "quantization": ["Quantized", "quantize"],
     "recipe": ["Recipe"],
     "sampler": ["Completion", "Sampler"],
+    "tensor_statistics": ["tensor_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

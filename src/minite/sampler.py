@@ -32,6 +32,8 @@ class Completion:
     entropy: torch.Tensor
     """Of the distribution behind each log-prob, in nats."""
     finish_reason: Literal["stop", "length"]
+    routes: torch.Tensor | None = None
+    """With `keep_routes`, the experts that `Model.log_probs(routes=)` replays."""
 
 
 class SamplerStats(NamedTuple):
@@ -92,6 +94,7 @@ class Sampler:
         request_ids: Iterable[int] | None = None,
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
+        keep_routes: bool = False,
     ) -> list[Completion]:
         """Returns `n` answers for each prompt, in order. Stale weights are synced first.
 
@@ -103,6 +106,7 @@ class Sampler:
             request_ids: one for each prompt; by default its place in the list. An answer's random
                 draws depend on `seed`, this id and the answer's place in its group alone.
             stop_tokens: end an answer, as the model's own do unless `ignore_eos` is set.
+            keep_routes: record which experts each token went to.
         """
         token_ids = [_integers(f"prompt {i}", prompt) for i, prompt in enumerate(prompts)]
         n = _integer("n", n)
@@ -129,13 +133,17 @@ class Sampler:
                 stops,
                 free_memory(self.model.device),
             )
+            if keep_routes:
+                self._engine.keep_routes()
             self._drain()
             flat = self._engine.finish()
-        answers = (tokens.tolist() for tokens in flat[0::3])
-        return [
-            Completion(tokens, log_probs, entropy, "stop" if tokens[-1] in stops else "length")
-            for tokens, log_probs, entropy in zip(answers, flat[1::3], flat[2::3], strict=True)
-        ]
+        done, width = [], 4 if keep_routes else 3
+        for first in range(0, len(flat), width):
+            ids, log_probs, entropy, *routes = flat[first : first + width]
+            tokens = ids.tolist()
+            reason: Literal["stop", "length"] = "stop" if tokens[-1] in stops else "length"
+            done.append(Completion(tokens, log_probs, entropy, reason, *routes))
+        return done
 
     def stage_decode(self, batch: int, context: int, steps: int) -> Callable[[], None]:
         """For timing: a function that runs `steps` decode steps of `batch` long sequences, once.

@@ -22,7 +22,7 @@ Routes route(const Backend& backend, const Values& logits, int32_t num_experts, 
   const int64_t choices = tokens * top_k;
   Routes out{given.empty() ? Ids(choices) : given, std::vector<float>(choices),
              Ids(num_experts + 1), Ids(choices), Ids(choices)};
-  backend.routing->route(
+  backend.routing.route(
       {tokens, num_experts, top_k, normalize, !given.empty(), logits.data(), out.experts.data(),
        out.weights.data(), out.offsets.data(), out.rows.data(), out.sources.data()},
       nullptr);
@@ -83,7 +83,7 @@ TEST_P(Routing, combining_and_its_gradient_match_the_reference) {
     const auto run = [&](const Backend& backend) {
       Values out(kTokens * kWidth, kNan);
       args.out = out.data();
-      backend.routing->combine(args, nullptr);
+      backend.routing.combine(args, nullptr);
       return out;
     };
     EXPECT_TRUE(same_bits(run_everywhere(run), run(reference())));
@@ -94,7 +94,7 @@ TEST_P(Routing, combining_and_its_gradient_match_the_reference) {
     Values grad_x = x;
     weighted.x = grad_x.data();
     std::vector<float> out(kTokens * kTopK + 1);
-    backend.routing->combine_backward(
+    backend.routing.combine_backward(
         {weighted, other.data(), grad_x.data(), out.data(), &out.back()}, nullptr);
     for (const Bf16 value : grad_x) out.push_back(to_float(value));
     return out;

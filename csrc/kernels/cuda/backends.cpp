@@ -10,7 +10,7 @@ Backend with_gemm(const char* name, const GemmBackend& gemm) {
           cuda::attention_kernels(),
           cuda::token_kernels(),
           cuda::backward_kernels(),
-          &cuda::routing_kernels()};
+          cuda::routing_kernels()};
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from minite.cli import analyze, bench, gap, report, train
+from minite.cli import analyze, bench, gap, recipes, report, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,6 +24,7 @@ app.command()(analyze.analyze)
 app.command()(report.report)
 app.command()(bench.bench)
 app.command()(bench.profile)
+app.command()(recipes.recipes)
 
 
 @app.callback()

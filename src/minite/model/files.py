@@ -72,7 +72,11 @@ class WeightFiles:
     def read(self, name: str, shape: Sequence[int]) -> Tensor:
         """A parameter, put together if the files hold a tensor for each expert."""
         parts = [self[part] for part in self._stored_as(name, shape)]
-        return parts[0] if len(parts) == 1 and parts[0].dim() == len(shape) else torch.cat(parts).view(*shape)
+        return (
+            parts[0]
+            if len(parts) == 1 and parts[0].dim() == len(shape)
+            else torch.cat(parts).view(*shape)
+        )
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raises unless the files hold just these parameters."""

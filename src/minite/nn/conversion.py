@@ -61,7 +61,9 @@ def convert(model: ModuleT, recipe: RecipeLike = "nvfp4", *, quiet: bool = False
         raise InputError("a minite.Model has its recipe already: use model.with_recipe(recipe)")
     recipe = Recipe.resolve(recipe)
     if recipe.kv_cache != "bf16":
-        raise InputError(f"convert leaves attention alone, so it cannot set kv_cache={recipe.kv_cache}")
+        raise InputError(
+            f"convert leaves attention alone, so it cannot set kv_cache={recipe.kv_cache}"
+        )
     layers = {name: module for name, module in model.named_modules() if _weights(name, module)}
     _check_patterns(recipe, layers)
     # Everything that can fail comes before the first change.
@@ -99,7 +101,9 @@ def _check_patterns(recipe: Recipe, layers: dict[str, nn.Module]) -> None:
     for entry in recipe.entries()[1:]:
         if not any(ops.name_matches(entry["pattern"], name) for name in names):
             example = f" Layers have names like {names[0]}" if names else ""
-            raise InputError(f"the recipe's pattern '{entry['pattern']}' matches no layer.{example}")
+            raise InputError(
+                f"the recipe's pattern '{entry['pattern']}' matches no layer.{example}"
+            )
 
 
 def _special_layers(model: nn.Module) -> dict[nn.Module, str]:

@@ -2,14 +2,14 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from minite._native import classes
+from minite._native import classes, ops
 from minite.errors import InputError
 
 BLOCK = 16
@@ -38,6 +38,7 @@ class Projection:
         self.epsilon = 0.0
         self.input_amax: float | None = None
         self.calibrating = False
+        self.observer: Callable[[Tensor], None] | None = None  # sees what is quantised
         self.version = 0
         self.core: Any = None
         self._form: tuple[Any, ...] = ()
@@ -78,6 +79,11 @@ class Projection:
                 f"{self.name}: activation_outer=static needs a scale: first run the model "
                 "inside `with minite.nn.calibrating(model):`"
             )
+        if self.observer:
+            x, gain = inputs[:2]
+            if self.op != "copy":
+                x = ops.prepare(x, {"weights": "bf16"}, self.op, None, gain, self.epsilon)[0]
+            self.observer(x)
         out = self.core.forward(self._pad_inputs(inputs))
         return _narrow(out, self._shape[-2])
 
@@ -123,4 +129,6 @@ def _widen(x: Tensor, width: int) -> Tensor:
 
 
 def _narrow(x: Tensor, width: int) -> Tensor:
-    return x if x.shape[-1] == width else x[..., :width].clone(memory_format=torch.contiguous_format)
+    return (
+        x if x.shape[-1] == width else x[..., :width].clone(memory_format=torch.contiguous_format)
+    )

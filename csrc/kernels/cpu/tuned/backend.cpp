@@ -4,8 +4,8 @@ MINITE_SIMD_BEGIN
 
 const Backend& backend() {
   static const Backend kernels{
-      "cpu",           gemm_backend(),     format_kernels(),  attention_kernels(),
-      token_kernels(), backward_kernels(), &routing_kernels()};
+      "cpu",           gemm_backend(),     format_kernels(), attention_kernels(),
+      token_kernels(), backward_kernels(), routing_kernels()};
   return kernels;
 }
 
