@@ -26,6 +26,7 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 
 
 def pytest_addoption(parser):
@@ -101,7 +102,7 @@ def tiny_folder(tmp_path_factory):
         return folder
 
     def make(family="qwen3", **changes):
-        config = {"model_type": family, **TINY, **changes}
+        config = {"model_type": family, **TINY, **(EXPERTS if "moe" in family else {}), **changes}
         return write(json.dumps({key: value for key, value in config.items() if value is not None}))
 
     return make
@@ -186,13 +187,23 @@ def _random_weights(config):
         for name, rows in (("q", queries), ("k", keys), ("v", keys)):
             path = f"{layer}.self_attn.{name}"
             add(f"{path}_proj.weight", rows, hidden, bias=biased or family == "qwen2")
-            if family == "qwen3" and name != "v":
+            if family.startswith("qwen3") and name != "v":
                 add(f"{path}_norm.weight", head_dim, mean=1.0)
         add(f"{layer}.self_attn.o_proj.weight", hidden, queries, bias=biased)
         wide, biased = config["intermediate_size"], config.get("mlp_bias", False)
-        add(f"{layer}.mlp.gate_proj.weight", wide, hidden, bias=biased)
-        add(f"{layer}.mlp.up_proj.weight", wide, hidden, bias=biased)
-        add(f"{layer}.mlp.down_proj.weight", hidden, wide, bias=biased)
+        mlps = [f"{layer}.mlp"]
+        if (
+            "num_experts" in config
+            and index not in config.get("mlp_only_layers", [])
+            and (index + 1) % config.get("decoder_sparse_step", 1) == 0
+        ):
+            add(f"{layer}.mlp.gate.weight", config["num_experts"], hidden)
+            mlps = [f"{layer}.mlp.experts.{e}" for e in range(config["num_experts"])]
+            wide = config["moe_intermediate_size"]
+        for mlp in mlps:
+            add(f"{mlp}.gate_proj.weight", wide, hidden, bias=biased)
+            add(f"{mlp}.up_proj.weight", wide, hidden, bias=biased)
+            add(f"{mlp}.down_proj.weight", hidden, wide, bias=biased)
         add(f"{layer}.input_layernorm.weight", hidden, mean=1.0)
         add(f"{layer}.post_attention_layernorm.weight", hidden, mean=1.0)
     add("model.norm.weight", hidden, mean=1.0)

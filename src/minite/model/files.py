@@ -40,7 +40,7 @@ def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
     except Exception as error:  # The hub's client and its HTTP library share no base class.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"the model '{name}' is not a folder, and the Hugging Face hub did not give it: {reason}"
+            f"the model '{name}' is not a folder, and the hub did not give it: {reason}"
         ) from None
 
 

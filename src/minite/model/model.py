@@ -37,7 +37,7 @@ class Scores(NamedTuple):
 
 
 class Model(PackedModule):
-    """Qwen3, Qwen3-MoE, Qwen2 or Llama under a recipe. Make one with `from_pretrained` or `from_config`.
+    """Qwen3, Qwen3-MoE, Qwen2 or Llama under a recipe. See `from_pretrained`.
 
     Attributes:
         recompute: keep only each layer's input, and compute the rest again in the backward pass.
@@ -99,7 +99,7 @@ class Model(PackedModule):
         masters: bool = True,
         seed: int = 0,
     ) -> Self:
-        """Random weights, for a shape's name such as "qwen3-4b" or the contents of a config.json."""
+        """Random weights, for a shape's name such as "qwen3-4b" or the contents of config.json."""
         if isinstance(config, str):
             config = ModelConfig.named(config)
         elif not isinstance(config, ModelConfig):
@@ -123,7 +123,7 @@ class Model(PackedModule):
         dtype: torch.dtype = torch.bfloat16,
         max_shard_size: int | str = "5GB",
     ) -> None:
-        """Writes a folder that transformers loads. BF16 is enough to give the same packed weights."""
+        """Writes a folder that transformers loads. BF16 gives the same packed weights."""
         self._need_masters("be saved")
         if dtype not in (torch.bfloat16, torch.float32):
             raise InputError(f"save_pretrained: dtype must be bfloat16 or float32, got {dtype}")
@@ -238,7 +238,7 @@ class Model(PackedModule):
         return list(scoring.logits(*self._run_layers(scoring)).split(list(map(len, responses))))
 
     def packed(self) -> Any:
-        """The packed store, synced first if stale. It stays the same object until the model moves."""
+        """The packed store, synced first if stale. It is one object until the model moves."""
         if self.stale:
             self.sync()
         return self._store
@@ -256,7 +256,7 @@ class Model(PackedModule):
         return any(name not in self._input_amax for name in static)
 
     def calibrate(self, sequences: TokenLists, batch_tokens: int = 8192) -> None:
-        """Sets the scales of `activation_outer=static` to the largest inputs seen in `sequences`."""
+        """Sets the scales of `activation_outer=static` to the largest inputs in `sequences`."""
         store = self.packed()
         static = [name for name in store.linear_layers() if _has_static_scale(store, name)]
         batches: list[list[list[int]]] = []

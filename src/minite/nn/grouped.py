@@ -112,7 +112,7 @@ class Experts(_GroupedLayer):
         }
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """For each token, the weighted sum of its experts' outputs. Both lists are [tokens, top_k]."""
+        """Each token's weighted sum of its experts' outputs. Choices are [tokens, top_k]."""
         num_experts, _, width = self.gate_up_proj.shape
         x = as_rows(hidden_states, width)
         if top_k_index.shape[:-1] != (len(x),) or top_k_weights.shape != top_k_index.shape:

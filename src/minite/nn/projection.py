@@ -2,8 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Projection:
     Compiled graphs hold `handle` in its place, so that one graph serves all layers of a shape.
     """
 
-    _alive: weakref.WeakValueDictionary[int, "Projection"] = weakref.WeakValueDictionary()
+    _alive: ClassVar[MutableMapping[int, "Projection"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
     def __init__(self, layer: Any, name: str, policy: dict[str, str], op: str = "copy") -> None:
@@ -45,7 +45,7 @@ class Projection:
         self.attach(layer)
 
     def attach(self, layer: Any) -> None:
-        """Joins a new or copied layer. The link is weak, so that a dropped layer frees its memory."""
+        """Joins a new or copied layer. The link is weak, so a dropped layer is freed at once."""
         number = next(self._numbers)
         self._alive[number] = self
         self.layer = weakref.ref(layer)

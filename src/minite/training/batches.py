@@ -15,6 +15,8 @@ class Rollout:
     tokens: Sequence[int]
     sampler_log_probs: Tensor | Sequence[float]
     advantage: float = 0.0
+    routes: Tensor | None = None
+    """The sampler's experts, for the learner to replay."""
 
 
 def split_by_tokens(rollouts: Sequence[Rollout], max_tokens: int) -> list[list[Rollout]]:

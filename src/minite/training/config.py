@@ -30,6 +30,7 @@ class RolloutOptions:
     top_k: int = 0
     stop_tokens: list[int | str] = field(default_factory=list)
     recipe: dict[str, Any] | str | None = None
+    replay_routing: bool = False
     dynamic_sampling: bool = False
     max_rounds: int = 10
     overlong_buffer: int = 0

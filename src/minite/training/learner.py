@@ -70,6 +70,7 @@ class Learner:
             metrics |= {name: fmean(step[name] for step in steps) for name in steps[0]}
             metrics["updated"] = self.optimizer.num_updates - before
             metrics |= self._measure_gaps(measured, tail_threshold)
+            metrics |= getattr(self.model, "routing_statistics", dict)()
         return metrics
 
     def _split(self, rollouts: Sequence[Rollout]) -> list[MicroBatch]:
@@ -158,9 +159,10 @@ class Learner:
         return {f"gap_{name}": value for name, value in figures.items()}
 
     def _log_probs(self, model: Any, batch: MicroBatch) -> Tensor:
-        return torch.cat(
-            model.log_probs(batch.prompts, batch.responses, temperature=self._temperature)
-        )
+        options: dict[str, Any] = {"temperature": self._temperature}
+        if model is self.model and batch.rollouts[0].routes is not None:
+            options["routes"] = [rollout.routes for rollout in batch.rollouts]
+        return torch.cat(model.log_probs(batch.prompts, batch.responses, **options))
 
 
 def _divide(rollouts: Sequence[Rollout], num_parts: int) -> list[Sequence[Rollout]]:

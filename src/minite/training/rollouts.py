@@ -68,6 +68,7 @@ class Collector:
                 top_p=options.top_p,
                 top_k=options.top_k,
                 request_ids=positions,
+                keep_routes=options.replay_routing,
             )
             sampled += scored
             drawn = (scored[i : i + options.n] for i in range(0, len(scored), options.n))
@@ -124,7 +125,7 @@ class Collector:
         by_group = torch.tensor(rewards, dtype=torch.float64).view(-1, self._options.n)
         advantages = group_advantages(by_group).flatten().tolist()
         return [
-            Rollout(s.answer.prompt_tokens, s.completion.tokens, s.completion.log_probs, advantage)
+            Rollout(s.answer.prompt_tokens, s.completion.tokens, s.completion.log_probs, advantage, s.completion.routes)
             for s, advantage in zip(scored, advantages, strict=True)
         ]
 

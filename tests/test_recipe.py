@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+import minite
+from minite import Recipe
+
+UP = "model.layers.3.mlp.up_proj"
+
+
+def test_python_text_and_yaml_say_the_same(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(
+        "base: w4a8\nkv_cache: fp8\nkeep_bf16: [layers.0]\n"
+        "overrides:\n  down_proj: {activations: bf16}\n"
+    )
+    recipe = Recipe.named("w4a8").replace(
+        kv_cache="fp8", keep_bf16=["layers.0"], overrides={"down_proj": {"activations": "bf16"}}
+    )
+    text = "w4a8,kv_cache=fp8,keep_bf16=layers.0,down_proj:activations=bf16"
+    for spelling in (path, str(path), text, str(recipe), recipe.to_dict()):
+        assert Recipe.resolve(spelling) == recipe
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("layers.3", True),
+        ("*_proj", True),
+        ("layers.[0-4].mlp", True),
+        ("layers.33", False),
+        ("proj", False),
+    ],
+)
+def test_patterns_match_whole_parts_of_a_name(pattern, matches):
+    assert Recipe(keep_bf16=[pattern]).policy_for(UP)["weights"] == ("bf16" if matches else "nvfp4")
+
+
+def test_a_later_override_wins():
+    assert (
+        Recipe.resolve("nvfp4,mlp:rule=max,up_proj:rule=four_over_six").policy_for(UP)["rule"]
+        == "four_over_six"
+    )
+
+
+def test_overrides_reach_the_models_layers(tiny_folder):
+    recipe = "nvfp4,keep_bf16=layers.0,down_proj:activations=fp8"
+    layers = minite.Model.from_pretrained(tiny_folder(), recipe).packed().linear_layers()
+    names = ("0.mlp.down_proj", "1.mlp.down_proj", "1.mlp.up_proj")
+    assert [layers[f"model.layers.{n}"]["activations"] for n in names] == ["bf16", "fp8", "nvfp4"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("nvpf4", "Did you mean 'nvfp4'"),
+        ("nvfp4,kv=fp8", "unknown recipe field 'kv'"),
+        ("nvfp4,rule=best", "rule must be one of max, four_over_six, fp8_exact, got 'best'"),
+        ("nvfp4,rule", "write field=value"),
+        ("bf16,activations=nvfp4", "needs activations=bf16"),
+        ("nvfp4,weight_block=2d,weight_outer=row", "needs weight_outer=tensor"),
+        ("nvfp4,backend=vendor", "BF16 only"),
+        ("nvfp4,backend=hopper", "backend must be one of auto, cpu, reference"),
+        ("nvfp4,mlp:kv_cache=fp8", "cannot set 'kv_cache'"),
+        ("nvfp4,keep_bf16=layers.9", "'layers.9' matches no layer"),
+        ("nvfp4,keep_bf16=q_proj", "run as one GEMM"),
+        ("missing.yaml", "cannot read the recipe"),
+        ({"rule": 3}, "rule must be text"),
+    ],
+)
+def test_a_bad_recipe_is_named(tiny_folder, recipe, message):
+    with pytest.raises(ValueError, match=message):
+        minite.Model.from_pretrained(tiny_folder(), recipe)
+
+
+def test_the_command_says_which_recipes_have_a_gap(cli):
+    rows = json.loads(cli("recipes", "--json")[1])
+    assert [row["name"] for row in rows if not row["zero_gap"]] == ["nvfp4-tensor"]
+    status, table, _ = cli(
+        "recipes", "w4a8", "bf16,backend=vendor", "w4a8,mlp:activation_outer=tensor"
+    )
+    assert status == 0 and table.count("no: ") == 2 and table.count("yes") == 1
+    assert cli("recipes", "nvfp5")[0] == 2
