@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from minite import nn as nn
     from minite.errors import InputError as InputError
     from minite.model import Model as Model
     from minite.model import ModelConfig as ModelConfig
+    from minite.nn import convert as convert
     from minite.objective import LossOptions as LossOptions
     from minite.objective import gap_statistics as gap_statistics
     from minite.objective import group_advantages as group_advantages
@@ -18,11 +20,13 @@ if TYPE_CHECKING:
     from minite.recipe import Recipe as Recipe
     from minite.sampler import Completion as Completion
     from minite.sampler import Sampler as Sampler
+    from minite.tensor_statistics import tensor_stats as tensor_stats
 
 # Public names load on first use, so that `minite --help` does not wait for torch.
 _NAMES = {
     "errors": ["InputError"],
     "model": ["Model", "ModelConfig"],
+    "nn": ["convert"],
     "objective": [
         "LossOptions",
         "gap_statistics",
@@ -34,14 +38,17 @@ _NAMES = {
     "quantization": ["Quantized", "quantize"],
     "recipe": ["Recipe"],
     "sampler": ["Completion", "Sampler"],
+    "tensor_statistics": ["tensor_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 __version__ = "0.1.0"
-__all__ = sorted(_HOMES)
+__all__ = sorted([*_HOMES, "nn"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("minite.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'minite' has no attribute '{name}'")
     value = getattr(import_module(f"minite.{_HOMES[name]}"), name)

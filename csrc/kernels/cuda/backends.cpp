@@ -10,7 +10,7 @@ Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKerne
           attention,
           cuda::token_kernels(),
           cuda::backward_kernels(),
-          &cuda::routing_kernels()};
+          cuda::routing_kernels()};
 }
 
 }  // namespace

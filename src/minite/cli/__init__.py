@@ -10,6 +10,7 @@ import sys
 import typer
 
 from minite.cli import analyze, bench, doctor, gap, report, train
+from minite.cli import analyze, bench, gap, recipes, report, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +26,7 @@ app.command()(report.report)
 app.command()(bench.bench)
 app.command()(bench.profile)
 app.command()(doctor.doctor)
+app.command()(recipes.recipes)
 
 
 @app.callback()
