@@ -84,6 +84,7 @@ def test_profile_accounts_for_a_step(device, tmp_path):
     status, result = run(device, "profile", "step:2x2x8+2-6", "--trace", str(trace))
     assert status == 0 and json.loads(trace.read_text(), strict=False)["traceEvents"]
     assert {"gemm", "quantize", "attention", "head", "optimizer", "sync"} <= set(result["parts"])
+    assert set(result["parts"]["gemm"]["phases"]) == {"rollout", "forward", "backward"}
 
 
 def test_a_replayed_kernel_belongs_to_the_range_that_first_launched_it():

@@ -100,11 +100,12 @@ def test_draws_depend_on_seed_request_and_sample_alone(model):
 def test_stop_tokens_end_an_answer_and_are_kept(model):
     sampler = minite.Sampler(model)
     prompts = [[4, EOS, 5]]
-    endless = sampler.generate(prompts, n=40, max_new_tokens=30, ignore_eos=True)
+    size = {"n": 200, "max_new_tokens": 30, "temperature": 3.0}  # about 20 draws of EOS
+    endless = sampler.generate(prompts, **size, ignore_eos=True)
     assert all(len(one.tokens) == 30 and one.finish_reason == "length" for one in endless)
     assert any(EOS in one.tokens[:-1] for one in endless)
     for extra in ([], [7, 8, 9, 9]):
-        done = sampler.generate(prompts, n=40, max_new_tokens=30, stop_tokens=extra)
+        done = sampler.generate(prompts, **size, stop_tokens=extra)
         for whole, one in zip(endless, done, strict=True):
             ends = [i + 1 for i, token in enumerate(whole.tokens) if token in (EOS, *extra)]
             assert one.tokens == whole.tokens[: min(ends, default=30)]

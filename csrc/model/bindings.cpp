@@ -114,6 +114,7 @@ void register_pass_class() {
                                                             temperature, recompute);
                   })
       .def("num_scored", &ScoringPass::num_scored)
+      .def("scored_rows", &ScoringPass::scored_rows)
       .def("replay", &ScoringPass::replay)
       .def("choices", &ScoringPass::choices)
       .def("scored_choices", &ScoringPass::scored_choices)
@@ -141,6 +142,7 @@ void define_store_class() {
       .def("parameter_shapes", [](const Store& store) { return parameter_shapes(store); })
       .def("pack", [](const Store& store, int64_t block,
                       const Tensors& parameters) { store->pack(block, parameters); })
+      .def("load", &PackedStore::load)
       .def("version", &PackedStore::version)
       .def("linear_layers", [](const Store& store) { return linear_layers(store); })
       .def("memory", [](const Store& store) { return memory(store); })

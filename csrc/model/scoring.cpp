@@ -71,6 +71,8 @@ ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists
 
 int64_t ScoringPass::num_scored() const { return batch_->scored_rows.size(0); }
 
+at::Tensor ScoringPass::scored_rows() const { return batch_->scored_rows; }
+
 void ScoringPass::replay(const at::Tensor& choices) {
   const DecoderConfig& config = batch_->decoder.config;
   const c10::Device device = batch_->decoder.engine.device;

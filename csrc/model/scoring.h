@@ -22,6 +22,8 @@ class ScoringPass : public torch::CustomClassHolder {
 
   // The number of response tokens. If it is 0, there is nothing to run.
   [[nodiscard]] int64_t num_scored() const;
+  // The rows of the residual stream that predict the response tokens, in order.
+  [[nodiscard]] at::Tensor scored_rows() const;
 
   // For a mixture of experts. Choices are int32 [sparse layers, tokens, top_k], for the tokens of
   // Packing::token_rows. Call replay() before the layers run, and choices() after: it gives the

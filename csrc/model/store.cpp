@@ -5,6 +5,26 @@
 #include <algorithm>
 
 namespace minite {
+namespace {
+
+void pack_slot(const Slot& slot, std::span<const at::Tensor> parts) {
+  if (slot.borrowed) return;
+  if (slot.linear != nullptr) {
+    pack_linear(*slot.linear, parts);
+  } else {
+    stack_rows(slot.tensor, parts);
+  }
+}
+
+void write_codes(const Checker& check, const Linear& linear, const std::vector<at::Tensor>& ready) {
+  const int64_t rows = linear.total_rows();
+  pack_codes(linear,
+             {check.input("codes", ready.at(0), at::kByte, {rows, linear.k / 2}),
+              check.input("block scales", ready.at(1), at::kByte, {rows, linear.k / kBlockSize})});
+  linear.multipliers.view(-1).copy_(check.input("multipliers", ready.at(2), at::kFloat, {rows}));
+}
+
+}  // namespace
 
 PackedStore::PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
                          Copies copies)
@@ -62,11 +82,28 @@ void PackedStore::pack(int64_t block, std::span<const at::Tensor> parameters) {
   for (const Slot& slot : blocks_[block]) {
     const std::span<const at::Tensor> parts = parameters.first(slot.parts.size());
     parameters = parameters.subspan(parts.size());
-    if (slot.borrowed) continue;
-    if (slot.linear != nullptr) {
-      pack_linear(*slot.linear, parts);
-    } else {
-      stack_rows(slot.tensor, parts);
+    pack_slot(slot, parts);
+  }
+  packed_[block] = true;
+}
+
+void PackedStore::load(int64_t block, const c10::Dict<std::string, at::Tensor>& plain,
+                       const c10::Dict<std::string, std::vector<at::Tensor>>& ready) {
+  TORCH_CHECK_VALUE(!trainable(), "a trainable model must be packed from its masters");
+  const OpScope scope(decoder_.engine.device);
+  ++version_;
+  for (const Slot& slot : blocks_.at(block)) {
+    const std::string& name = slot.parts.front().name;
+    const Checker check(name, decoder_.engine.device);
+    if (slot.linear != nullptr && slot.linear->multipliers.defined()) {
+      write_codes(check, *slot.linear, ready.at(name));
+    } else if (!slot.borrowed) {
+      std::vector<at::Tensor> parts;
+      parts.reserve(slot.parts.size());
+      for (const ParameterSpec& part : slot.parts) {
+        parts.push_back(check.input(part.name, plain.at(part.name), at::kBFloat16, part.shape));
+      }
+      pack_slot(slot, parts);
     }
   }
   packed_[block] = true;

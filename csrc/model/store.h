@@ -28,6 +28,11 @@ class PackedStore : public torch::CustomClassHolder {
   // Checks a block's parameters, given in the order of its slots.
   void check(int64_t block, std::span<const at::Tensor> parameters) const;
   void pack(int64_t block, std::span<const at::Tensor> parameters);
+  // Fills a block of a store that is not trainable. `ready` holds, under the name of its first
+  // parameter, each quantised layer's codes, block scales and row multipliers in the standard
+  // layout. `plain` holds all other parameters.
+  void load(int64_t block, const c10::Dict<std::string, at::Tensor>& plain,
+            const c10::Dict<std::string, std::vector<at::Tensor>>& ready);
 
   // While on, forward passes raise the static activation scales, which start again from zero.
   void set_calibrating(bool calibrating);

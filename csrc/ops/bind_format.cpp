@@ -87,6 +87,9 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       &quantize_op);
   library.def("dequantize(Tensor codes, Tensor block_scales, Tensor amax, str rule) -> Tensor",
               &dequantize_op);
+  library.def("rule_range(str rule) -> float", [](const std::string& rule) {
+    return static_cast<double>(rule_range(parse_rule("rule", rule)));
+  });
   library.def("round_stochastically(Tensor x) -> Tensor", &round_stochastically_op);
   library.def("backends(Device device) -> str[]", &backends_op);
   library.def("instruction_sets() -> str[]", &instruction_sets_op);

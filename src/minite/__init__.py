@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minite import nn as nn
+    from minite.checkpoint.export import export as export
+    from minite.checkpoint.packed import packed_weights as packed_weights
+    from minite.checkpoint.verify import verify as verify
     from minite.errors import InputError as InputError
     from minite.model import Model as Model
     from minite.model import ModelConfig as ModelConfig
@@ -24,6 +27,9 @@ if TYPE_CHECKING:
 
 # Public names load on first use, so that `minite --help` does not wait for torch.
 _NAMES = {
+    "checkpoint.export": ["export"],
+    "checkpoint.packed": ["packed_weights"],
+    "checkpoint.verify": ["verify"],
     "errors": ["InputError"],
     "model": ["Model", "ModelConfig"],
     "nn": ["convert"],

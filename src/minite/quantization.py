@@ -8,9 +8,6 @@ from torch import Tensor
 from minite._native import ops
 from minite.errors import InputError
 
-_TWO_ONES = 0x22
-_E4M3_ONE = 0x38
-
 
 @dataclass(frozen=True)
 class Quantized:
@@ -27,10 +24,7 @@ class Quantized:
     @property
     def multiplier(self) -> Tensor:
         """What turns code times block scale into a value; one for each amax."""
-        ones = self.codes.new_full((len(self.amax), 8), _TWO_ONES)
-        return ops.dequantize(ones, torch.full_like(ones[:, :1], _E4M3_ONE), self.amax, self.rule)[
-            :, 0
-        ]
+        return self.amax * (1 / torch.tensor(ops.rule_range(self.rule)))
 
     def dequantize(self) -> Tensor:
         """The float32 values that the codes stand for."""

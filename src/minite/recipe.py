@@ -14,8 +14,6 @@ import yaml
 from minite._native import ops
 from minite.errors import InputError, suggest
 
-RecipeLike: TypeAlias = "Recipe | str | os.PathLike[str] | Mapping[str, Any]"
-
 _NAMED: dict[str, dict[str, str]] = {
     "bf16": {"weights": "bf16", "activations": "bf16"},
     "nvfp4": {},
@@ -107,6 +105,14 @@ class Recipe:
             changes.setdefault("activations", "bf16")
         return dataclasses.replace(self, **changes)
 
+    def everywhere(self, /, **changes: str) -> Recipe:
+        """As `replace`, but no override keeps a value of its own for these fields."""
+        overrides = {
+            pattern: {name: value for name, value in fields.items() if name not in changes}
+            for pattern, fields in self.overrides.items()
+        }
+        return self.replace(**changes, overrides=overrides)
+
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain data that `resolve` reads back."""
         return dataclasses.asdict(self) | {"keep_bf16": list(self.keep_bf16)}
@@ -138,6 +144,7 @@ class Recipe:
             [name, *(f"{k}={v}" for k, v in own if v != getattr(Recipe.named(name), k))]
             for name in _NAMED
             if (name == "bf16") == (self.weights == "bf16")
+            and (name != "nvfp4-tensor" or self.activation_outer == "tensor")
         ]
         parts = min(spellings, key=len)
         parts += [f"{p}:{k}={v}" for p, fields in self.overrides.items() for k, v in fields.items()]
@@ -173,6 +180,9 @@ class Recipe:
             else:
                 changes[field] = value
         return self.replace(**changes)
+
+
+RecipeLike: TypeAlias = Recipe | str | os.PathLike[str] | Mapping[str, Any]
 
 
 def _need(holds: bool, name: str, kind: str, value: object) -> None:

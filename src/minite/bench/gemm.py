@@ -103,5 +103,5 @@ def _torch(dtype: torch.dtype, x: Tensor, weight: Tensor) -> Product:
 
 def _fp8(fast_accumulation: bool, x: Tensor, weight: Tensor) -> Product:
     rows, one = x.to(torch.float8_e4m3fn), torch.ones((), device=x.device)
-    options = {"out_dtype": torch.bfloat16, "use_fast_accum": fast_accumulation}
-    return weight.to(rows.dtype), lambda w: torch._scaled_mm(rows, w.T, one, one, **options)
+    multiply = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation)
+    return weight.to(rows.dtype), lambda w: multiply(rows, w.T, one, one)

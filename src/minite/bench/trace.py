@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 Event = dict[str, Any]
 
 _PREFIX = "minite::"
+_NODE = "minite::BlockBackward"
+_AUTOGRAD = "autograd::engine::evaluate_function"
 _WHOLE_PHASES = ("optimizer", "sync")
 _PHASES = ("rollout", "backward", *_WHOLE_PHASES)
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -53,6 +55,8 @@ class TraceReader:
         host = by_kind["cpu_op"] + by_kind["user_annotation"]
         phases = _Spans(event for event in host if event["name"] in _PHASES)
         ours = [event for event in host if event["name"].startswith(_PREFIX)]
+        ours = [event for event in ours if event["name"] != _NODE]
+        autograd = _Spans(event for event in host if event["name"].startswith(_AUTOGRAD))
         ranges = _Spans(ours)
         launches = {
             event["args"].get("correlation"): event
@@ -67,6 +71,9 @@ class TraceReader:
         for item in sorted(items, key=lambda event: event["ts"]):
             launch = launches.get(item["args"].get("correlation"), item)
             phase = phases.name_at(launch["ts"]) or "other"
+            # The learner's range "backward" covers its forward passes too.
+            if phase == "backward" and not autograd.name_at(launch["ts"]):
+                phase = "forward"
             part = phase if phase in _WHOLE_PHASES else self._part(item, launch, ranges)
             # A kernel that starts early waits for the one before it. That time counts once.
             microseconds = max(0.0, _end(item) - max(item["ts"], busy_until))

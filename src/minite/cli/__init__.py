@@ -9,8 +9,7 @@ import sys
 
 import typer
 
-from minite.cli import analyze, bench, doctor, gap, report, train
-from minite.cli import analyze, bench, gap, recipes, report, train
+from minite.cli import analyze, bench, doctor, evaluate, export, gap, recipes, report, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,6 +22,9 @@ app.command()(train.train)
 app.command()(gap.gap)
 app.command()(analyze.analyze)
 app.command()(report.report)
+app.command()(export.export)
+app.command()(export.verify)
+app.command("eval")(evaluate.evaluate)
 app.command()(bench.bench)
 app.command()(bench.profile)
 app.command()(doctor.doctor)

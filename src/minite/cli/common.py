@@ -10,6 +10,8 @@ from minite.data.json_values import json_safe
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if there is one.")]
+PromptKey = Annotated[str | None, typer.Option(help="The column with the prompts.")]
+ChatTemplate = Annotated[bool | None, typer.Option(help="Default: if the model has one.")]
 
 
 def print_json(value: Any) -> None:

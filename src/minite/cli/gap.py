@@ -10,15 +10,20 @@ import typer
 from typer import Option
 
 from minite.cli.analyze import SamplerKey, print_figures
-from minite.cli.common import Device, Json, print_json, print_table
+from minite.cli.common import ChatTemplate, Device, Json, PromptKey, print_json, print_table
 from minite.errors import InputError
 
 
 def gap(
     model: Annotated[str, Option(help="A Hugging Face name or a folder.")],
     data: Annotated[str | None, Option(help="A file of prompts.")] = None,
-    recipe: Annotated[str, Option(help="The learner's recipe.")] = "nvfp4",
+    recipe: Annotated[
+        str | None, Option(help="The learner's. Default: nvfp4, or an NVFP4 checkpoint's own.")
+    ] = None,
     sampler_recipe: Annotated[str | None, Option(help="Default: the learner's.")] = None,
+    sampler_model: Annotated[
+        str | None, Option(help="Sample from this export, by default as other engines run it.")
+    ] = None,
     ladder: Annotated[
         bool, Option("--ladder", help="Change one thing at a time, and print each gap.")
     ] = False,
@@ -38,8 +43,8 @@ def gap(
     max_new_tokens: Annotated[int, Option(min=1)] = 64,
     temperature: Annotated[float, Option(min=0.001)] = 1.0,
     seed: int = 0,
-    prompt_key: Annotated[str | None, Option(help="The column with the prompts.")] = None,
-    chat_template: Annotated[bool | None, Option(help="Default: if the model has one.")] = None,
+    prompt_key: PromptKey = None,
+    chat_template: ChatTemplate = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
@@ -49,10 +54,11 @@ def gap(
     """
     if (data is None) == (rollouts is None):
         raise InputError("give either --data, to sample, or --rollouts, to re-score")
-    if [ladder, bool(rollouts), bool(sampler_recipe or align or transformers)].count(True) > 1:
+    compares = bool(sampler_recipe or sampler_model or align or transformers)
+    if [ladder, bool(rollouts), compares].count(True) > 1:
         raise InputError(
-            "--ladder and --rollouts go neither together nor with --sampler-recipe, --align or "
-            "--transformers"
+            "--ladder and --rollouts go neither together nor with --sampler-recipe, "
+            "--sampler-model, --align or --transformers"
         )
 
     from minite.data.examples import DataOptions, load_examples
@@ -62,7 +68,9 @@ def gap(
     from minite.model import Model
     from minite.recipe import Recipe
 
-    learner_side, sampler_side = Recipe.resolve(recipe), Recipe.resolve(sampler_recipe or recipe)
+    learner_side, sampler_side = (
+        Recipe.resolve(r) if r else None for r in (recipe, sampler_recipe)
+    )
     if rollouts:
         responses = list(islice(read_tokens(rollouts, sampler_key), limit))
         scorer = Model.from_pretrained(model, learner_side, device, masters=False)
@@ -81,15 +89,19 @@ def gap(
         _print_ladder(ours, workload, as_json)
         return
 
-    is_shared = sampler_side == learner_side
-    sampler = ours if is_shared else workload.calibrated(ours.with_recipe(sampler_side))
+    sampler = ours
+    if sampler_model:
+        other = Model.from_pretrained(sampler_model, sampler_side, device, masters=False)
+        sampler = workload.calibrated(other)
+    elif sampler_side and sampler_side != ours.recipe:
+        sampler = workload.calibrated(ours.with_recipe(sampler_side))
     learner = _load_transformers(ours) if transformers else ours
     if align:
         failed = _print_alignment(sampler, learner, workload, tolerance, as_json)
     else:
         figures = workload.measure(sampler, learner)
         print_figures(figures, as_json)
-        failed = sampler is learner and learner_side.zero_gap and figures["max_abs"] != 0
+        failed = sampler is learner and ours.recipe.zero_gap and figures["max_abs"] != 0
     raise typer.Exit(int(failed))
 
 

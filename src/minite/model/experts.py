@@ -1,4 +1,4 @@
-"""Mixtures of experts: the two checkpoint layouts, and routes as users see them."""
+"""Mixtures of experts: routes as users see them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,23 +7,6 @@ import torch
 from torch import Tensor
 
 from minite.errors import InputError
-
-_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
-
-def part_names(fused_name: str, num_experts: int) -> list[str]:
-    """The matrices that, stacked by rows, make up the fused 3-D weight of a layer's experts."""
-    prefix, _, leaf = fused_name.rpartition(".")
-    return [f"{prefix}.{e}.{part}.weight" for e in range(num_experts) for part in _PARTS[leaf]]
-
-
-def unfuse(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """A fused weight as one matrix for each expert and projection; any other tensor as it is."""
-    if tensor.dim() != 3:
-        return {name: tensor}
-    names = part_names(name, len(tensor))
-    parts = tensor.flatten(0, 1).chunk(len(names))
-    return {part_name: part.clone() for part_name, part in zip(names, parts, strict=True)}
 
 
 def route_lengths(prompts: list[list[int]], responses: list[list[int]]) -> list[int]:

@@ -3,22 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minite.errors import InputError
 from minite.model.config import ModelConfig
-from minite.model.experts import part_names, unfuse
+from minite.model.layouts import unfuse
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
@@ -45,78 +43,63 @@ def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
 
 
 def read_config(folder: Path) -> ModelConfig:
+    """The architecture alone, whether or not the checkpoint is quantised."""
     generation = folder / "generation_config.json"
-    configs = _read_json(folder / "config.json"), generation.exists() and _read_json(generation)
+    configs = read_json(folder / "config.json"), generation.exists() and read_json(generation)
+    configs[0].pop("quantization_config", None)
     try:
         return ModelConfig.from_dict(configs[0], configs[1] or None)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
 
 
+class Header(NamedTuple):
+    path: Path
+    dtype: str
+    shape: list[int]
+
+
 class WeightFiles:
-    """The tensors of a folder's safetensors files, read one at a time."""
+    """The tensors of a folder's safetensors files. A file stays mapped only while one is held."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str, Any] = {}
-        for path in self._paths():
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"cannot read the weights in {path}: {error}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+        self.headers: dict[str, Header] = {}
+        paths = _weight_paths(folder)
+        for path in paths:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                    if name in self.headers:
+                        raise InputError(f"{name} is in both {self.headers[name].path} and {path}")
+                    stored = file.get_slice(name)
+                    self.headers[name] = Header(path, stored.get_dtype(), stored.get_shape())
+        self.largest_bytes = max((path.stat().st_size for path in paths), default=0)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._files[name].get_tensor(name)
+        with _opened(self.headers[name].path) as file:
+            return file.get_tensor(name)
 
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
-        """A parameter, put together if the files hold a tensor for each expert."""
-        parts = [self[part] for part in self._stored_as(name, shape)]
-        return (
-            parts[0]
-            if len(parts) == 1 and parts[0].dim() == len(shape)
-            else torch.cat(parts).view(*shape)
-        )
 
-    def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Raises unless the files hold just these parameters."""
-        shapes = {k: v for pair in shapes.items() for k, v in self._stored_as(*pair).items()}
-        for name, shape in shapes.items():
-            if name not in self._files:
-                raise InputError(f"{self._folder} has no tensor {name}, which its config calls for")
-            stored = self._files[name].get_slice(name)
-            if list(stored.get_shape()) != list(shape):
-                raise InputError(
-                    f"{self._folder}: {name} has shape {stored.get_shape()}, "
-                    f"but its config calls for {list(shape)}"
-                )
-            if stored.get_dtype() not in ("BF16", "F16", "F32", "F64"):
-                raise InputError(f"{self._folder}: {name} is {stored.get_dtype()}, not BF16 or F32")
-        for name in sorted(self._files.keys() - shapes.keys()):
-            if name == HEAD and not torch.equal(self[HEAD], self[EMBEDDINGS]):
-                raise InputError(
-                    f"{self._folder}: {HEAD} differs from the embeddings, but the config ties "
-                    "them: set tie_word_embeddings to false"
-                )
-            if name != HEAD and not name.endswith("inv_freq"):
-                raise InputError(f"{self._folder} has a tensor {name} that its config does not use")
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot read the weights in {path}: {error}") from None
 
-    def _stored_as(self, name: str, shape: Sequence[int]) -> dict[str, Sequence[int]]:
-        if name in self._files or len(shape) != 3:
-            return {name: shape}
-        parts = part_names(name, shape[0])
-        return dict.fromkeys(parts, (shape[0] * shape[1] // len(parts), shape[2]))
 
-    def _paths(self) -> list[Path]:
-        if (self._folder / _WEIGHTS).exists():
-            return [self._folder / _WEIGHTS]
-        index = self._folder / _INDEX
-        if not index.exists():
-            raise InputError(f"{self._folder} has no {_WEIGHTS} or {_INDEX}")
-        places = _read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
-            raise InputError(f"{index} needs a weight_map from tensor names to files")
-        return [self._folder / file for file in sorted(set(places.values()))]
+def _weight_paths(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    index = folder / INDEX
+    if not index.exists():
+        raise InputError(f"{folder} has no {WEIGHTS} or {INDEX}. Pickled weights are never read")
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
+        raise InputError(f"{index} needs a weight_map from tensor names to files")
+    # Names are checked, not the files' real paths: the hub's cache is made of symbolic links.
+    for name, file in places.items():
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise InputError(f"{index} puts {name} in {file}, which is outside its folder")
+    return [folder / file for file in sorted(set(places.values()))]
 
 
 def write_folder(
@@ -128,9 +111,13 @@ def write_folder(
     weights = {k: v for name in list(weights) for k, v in unfuse(name, weights.pop(name)).items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(weights, folder, max_shard_size=max_shard_size, metadata={"format": "pt"})
+    write_config(folder, config, str(weights[EMBEDDINGS].dtype).removeprefix("torch."))
+
+
+def write_config(folder: Path, config: ModelConfig, dtype: str) -> None:
     settings = config.to_dict()
     settings.pop("torch_dtype", None)
-    settings["dtype"] = str(weights[EMBEDDINGS].dtype).removeprefix("torch.")
+    settings["dtype"] = dtype
     for name, content in (("config", settings), ("generation_config", config.generation)):
         path = folder / f"{name}.json"
         if content:
@@ -139,7 +126,7 @@ def write_folder(
             path.unlink(missing_ok=True)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from minite._native import classes, resolve_device
 from minite.errors import InputError
 from minite.model import files
+from minite.model.checkpoint import Checkpoint
 from minite.model.config import ModelConfig
 from minite.model.experts import RoutingTally, join_routes, route_lengths
 from minite.model.modules import DecoderLayer, fetch, register
+from minite.model.prepacked import fit_recipe, load_codes
 from minite.packing import PackedModule, whole
 from minite.recipe import Recipe, RecipeLike
 
@@ -42,6 +44,7 @@ class Model(PackedModule):
     Attributes:
         recompute: keep only each layer's input, and compute the rest again in the backward pass.
         folder: where the model was read from, if anywhere.
+        prepacked: whether that was an NVFP4 checkpoint.
     """
 
     def __init__(
@@ -51,15 +54,17 @@ class Model(PackedModule):
         self.config = config
         self.recompute = False
         self.folder: Path | None = None
+        self.prepacked = False
         self.has_masters = masters
         self._recipe = Recipe.resolve(recipe)
         self._input_amax: dict[str, float] = {}
-        self._store: Any = None
+        self._store: Any
         self._tally: RoutingTally | None = None
         self._allocate(resolve_device(device))
         self._blocks: list[dict[str, list[int]]] = self._store.parameter_shapes()
         # Modules are added in transformers' order, which then is the order of `parameters()`.
         self.model: Any = nn.Module()
+        self.lm_head: Any
         self.model.embed_tokens = nn.Module()
         self.model.layers = nn.ModuleList(
             DecoderLayer(index, list(block) if masters else [])
@@ -70,23 +75,39 @@ class Model(PackedModule):
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
-        recipe: RecipeLike = "nvfp4",
+        recipe: RecipeLike | None = None,
         device: torch.device | str = "cpu",
         *,
-        masters: bool = True,
+        masters: bool | None = None,
     ) -> Self:
-        """Reads safetensors from a folder or the Hugging Face hub.
+        """Reads safetensors from a folder or the Hugging Face hub. The default recipe is `nvfp4`.
 
         With `masters=False` the weights are packed a layer at a time and then dropped. Such a model
         samples and scores, but cannot be trained, saved, moved or given another recipe.
+
+        An NVFP4 checkpoint keeps its own codes, and so has no masters. Unless a recipe is named, it
+        runs as other engines would run it.
         """
-        recipe, device = Recipe.resolve(recipe), resolve_device(device)
-        folder = files.find_folder(name_or_folder)
-        config, weights = files.read_config(folder), files.WeightFiles(folder)
-        model = cls(config, recipe, device, masters)
-        model.folder = folder
-        weights.check({name: shape for block in model._blocks for name, shape in block.items()})
-        model._fill(lambda *spec: weights.read(*spec).to(model.device).to(torch.float32, copy=True))
+        named, device = None if recipe is None else Recipe.resolve(recipe), resolve_device(device)
+        checkpoint = Checkpoint(files.find_folder(name_or_folder))
+        if checkpoint.layout and masters:
+            raise InputError(
+                f"{checkpoint.folder} is quantised, so it has no master weights to train. Use its "
+                "BF16 checkpoint, or decode this one with `minite export --format bf16`"
+            )
+        if checkpoint.layout:
+            shapes = parameter_shapes(checkpoint.config)
+            checkpoint.check(shapes)
+            model = cls(checkpoint.config, fit_recipe(checkpoint, shapes, named), device, False)
+            model.input_amax = load_codes(checkpoint, model._store, model.recipe, device)
+            model._mark_fresh()
+        else:
+            model = cls(checkpoint.config, named or Recipe(), device, masters is not False)
+            checkpoint.check(_all_shapes(model._blocks))
+            model._fill(
+                lambda *spec: checkpoint.read(*spec).to(device).to(torch.float32, copy=True)
+            )
+        model.folder, model.prepacked = checkpoint.folder, checkpoint.layout is not None
         return model
 
     @classmethod
@@ -134,6 +155,8 @@ class Model(PackedModule):
 
     def with_recipe(self, recipe: RecipeLike) -> Model:
         """A model that shares these masters, and packs them by another recipe."""
+        if self.prepacked and self.folder:
+            return Model.from_pretrained(self.folder, recipe, self.device)
         self._need_masters("take another recipe")
         other = Model(self.config, recipe, self.device, masters=True)
         other.recompute, other.folder = self.recompute, self.folder
@@ -237,6 +260,16 @@ class Model(PackedModule):
             return [empty] * len(responses)
         return list(scoring.logits(*self._run_layers(scoring)).split(list(map(len, responses))))
 
+    def final_states(self, prompts: TokenLists, responses: TokenLists) -> Tensor:
+        """The head's input for all response tokens, float32 [tokens, hidden], with gradients."""
+        prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
+        scoring = classes.ScoringPass.create(self.packed(), prompts, responses, 1.0, self.recompute)
+        self._need_masters("give its final states")
+        x, addend = self._run_layers(scoring)
+        assert addend is not None
+        summed = (x + addend).index_select(0, scoring.scored_rows()).float()
+        return torch.rms_norm(summed, summed.shape[1:], self.model.norm.weight, self.config.epsilon)
+
     def packed(self) -> Any:
         """The packed store, synced first if stale. It is one object until the model moves."""
         if self.stale:
@@ -246,7 +279,7 @@ class Model(PackedModule):
     def release(self) -> None:
         """Frees the packed store until it is next needed. The masters stay."""
         self._need_masters("release its packed weights")
-        self._store = self._packed_from = None
+        self._store, self._packed_from = None, None
 
     @property
     def needs_calibration(self) -> bool:
@@ -367,7 +400,17 @@ class Model(PackedModule):
 
     def _need_masters(self, action: str) -> None:
         if not self.has_masters:
-            raise InputError(f"a model without masters cannot {action}: load it with masters=True")
+            fix = "its BF16 checkpoint" if self.prepacked else "it with masters=True"
+            raise InputError(f"a model without masters cannot {action}: load {fix}")
+
+
+def parameter_shapes(config: ModelConfig) -> dict[str, list[int]]:
+    """A model's parameters. The store behind this is never written to, so it takes no memory."""
+    return _all_shapes(Model(config, "bf16", "cpu", masters=False)._blocks)
+
+
+def _all_shapes(blocks: Sequence[Mapping[str, list[int]]]) -> dict[str, list[int]]:
+    return {name: shape for block in blocks for name, shape in block.items()}
 
 
 def _has_static_scale(store: Any, name: str) -> bool:

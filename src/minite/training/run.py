@@ -118,7 +118,7 @@ class Run:
     def _load_models(self) -> list[Model]:
         config, options = self._config, self._config.rollout
         source: dict[str, Any] = {"recipe": self._recipe, "device": self._device}
-        self._model = Model.from_pretrained(config.model.path, **source)
+        self._model = Model.from_pretrained(config.model.path, masters=True, **source)
         self._model.recompute = config.model.recompute
         is_shared = self._sampler_recipe == self._recipe
         self._sampler = Sampler(

@@ -1,0 +1,1 @@
+"""Checkpoints for other engines: writing them, and checking them against their source."""

@@ -1,0 +1,23 @@
+"""The static input scales that other engines need for W4A4."""
+
+from pathlib import Path
+
+from minite.data.examples import DataOptions, load_examples
+from minite.diagnosis.gap import Workload
+from minite.model import Model
+from minite.recipe import Recipe
+
+_ANSWER_TOKENS = 32
+
+
+def calibrate(
+    folder: Path, recipe: Recipe, data: DataOptions, prompts: int, device: str
+) -> dict[str, float]:
+    """Each layer's largest input, on the first prompts and the start of an answer to each."""
+    examples = load_examples(data, need_labels=False)[:prompts]
+    static = recipe.everywhere(activation_outer="static")
+    model = Model.from_pretrained(folder, static, device, masters=False)
+    workload = Workload.of(examples, data, model, _ANSWER_TOKENS)
+    rollouts = workload.sample(workload.calibrated(model))
+    model.calibrate([[*rollout.prompt, *rollout.tokens] for rollout in rollouts])
+    return model.input_amax

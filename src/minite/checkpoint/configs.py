@@ -1,0 +1,77 @@
+"""The config keys by which other engines recognise an NVFP4 checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import minite
+from minite.model.layouts import BLOCK_SIZE, MODELOPT, Layout, fused_name
+
+W4A4 = "NVFP4"
+W4A16 = "W4A16_NVFP4"
+
+_NUMBERS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
+_GROUPED = _NUMBERS | {"strategy": "tensor_group", "symmetric": True}
+
+
+def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> dict[str, Any]:
+    """The part of config.json. `schemes` has W4A4, W4A16 or None for each linear layer."""
+    if layout is MODELOPT:
+        own = modelopt_config(schemes)
+        settings = dict(own["quantization"])
+        del settings["kv_cache_quant_algo"]
+        return {
+            "quant_method": "modelopt",
+            "producer": own["producer"],
+            "ignore": settings.pop("exclude_modules"),
+            "config_groups": _groups(schemes, _NUMBERS, _NUMBERS),
+            **settings,
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "nvfp4-pack-quantized",
+        "quantization_status": "compressed",
+        "ignore": [layer for layer, scheme in schemes.items() if scheme is None],
+        "config_groups": _groups(schemes, _GROUPED, _GROUPED | {"dynamic": "local"}),
+    }
+
+
+def modelopt_config(schemes: Mapping[str, str | None]) -> dict[str, Any]:
+    """The contents of hf_quant_config.json."""
+    plain = [layer for layer, scheme in schemes.items() if scheme is None]
+    # Some engines match exclusions against the names of their fused layers.
+    plain += [fused_name(layer) for layer in plain]
+    plain += [
+        layer.partition(".experts.")[0] + ".experts" for layer in plain if ".experts." in layer
+    ]
+    used = _used(schemes)
+    settings: dict[str, Any] = {
+        "quant_algo": used[0] if len(used) == 1 else "MIXED_PRECISION",
+        "kv_cache_quant_algo": None,
+        "group_size": BLOCK_SIZE,
+        "exclude_modules": list(dict.fromkeys(plain)),
+    }
+    if len(used) > 1:
+        settings["quantized_layers"] = {
+            layer: {"quant_algo": scheme, "group_size": BLOCK_SIZE}
+            for layer, scheme in schemes.items()
+            if scheme
+        }
+    # Loaders take the producer's name for the name of the layout.
+    producer = {"name": "modelopt", "version": f"minite-{minite.__version__}"}
+    return {"producer": producer, "quantization": settings}
+
+
+def _used(schemes: Mapping[str, str | None]) -> list[str]:
+    return [scheme for scheme in (W4A4, W4A16) if scheme in schemes.values()]
+
+
+def _groups(
+    schemes: Mapping[str, str | None], weights: dict[str, Any], inputs: dict[str, Any]
+) -> dict[str, Any]:
+    groups = {}
+    used = _used(schemes)
+    for index, scheme in enumerate(used):
+        members = [layer for layer in schemes if schemes[layer] == scheme]
+        group = {"targets": members if len(used) > 1 else ["Linear"], "weights": weights}
+        groups[f"group_{index}"] = group | ({"input_activations": inputs} if scheme == W4A4 else {})
+    return groups

@@ -1,0 +1,129 @@
+"""Master weights on their way into an export layout, one GEMM at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from minite._native import ops
+from minite.errors import InputError, suggest
+from minite.model.layouts import (
+    FP8_EXACT_WIDENING,
+    LAYOUTS,
+    Layout,
+    PackedWeight,
+    fused_groups,
+    is_linear,
+    layer_of,
+    split_layers,
+)
+from minite.packing import whole
+from minite.quantization import quantize
+from minite.recipe import Recipe, RecipeLike
+
+FORMATS = (*LAYOUTS, "bf16")
+
+Item = tuple[str, Tensor | PackedWeight]
+"""A tensor under its own name, or a packed weight under its layer's."""
+
+
+def packed_weights(
+    model: nn.Module,
+    format: str = "modelopt",
+    recipe: RecipeLike | None = None,
+    input_amax: Mapping[str, float] | None = None,
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that an export of `model` would hold, for pushing to an outside engine.
+
+    They are made one GEMM at a time on the model's device, and may share memory with BF16
+    parameters. Under FSDP2 every rank must run the iterator to its end.
+
+    Args:
+        model: a `minite.Model`, or a transformers model of a supported family.
+        recipe: by default the model's own, or else `nvfp4`.
+        input_amax: static activation scales by layer, as `Model.calibrate` makes them. By default
+            the model's own, if it has any.
+    """
+    layout = find_layout(format)
+    recipe = Recipe.resolve(recipe or getattr(model, "recipe", "nvfp4") if layout else "bf16")
+    parameters = dict(model.named_parameters())
+    if not parameters:
+        raise InputError("packed_weights needs master weights: load the model with masters=True")
+    check_exportable(recipe, parameters)
+    scales = getattr(model, "input_amax", {}) if input_amax is None else input_amax
+    items = quantized_items(parameters, lambda name: whole(parameters[name]), recipe, scales)
+    return (pair for item in items for pair in stored_tensors(item, layout).items())
+
+
+def find_layout(format: str) -> Layout | None:
+    """None for plain BF16."""
+    if format not in FORMATS:
+        raise InputError(f"unknown format '{format}'. {suggest(format, FORMATS)}")
+    return LAYOUTS.get(format)
+
+
+def check_exportable(recipe: Recipe, parameters: Iterable[str]) -> None:
+    names = list(parameters)
+    for pattern in (*recipe.keep_bf16, *recipe.overrides):
+        if not any(ops.name_matches(pattern, name) for name in [*names, "lm_head"]):
+            raise InputError(f"the recipe's pattern '{pattern}' matches no layer")
+    for group in fused_groups(filter(is_linear, names)):
+        policy, *others = (recipe.policy_for(layer_of(name)) for name in group)
+        if any(other != policy for other in others):
+            raise InputError(
+                f"the recipe must treat {' and '.join(group)} alike: they are one GEMM"
+            )
+        if policy["weights"] == "nvfp4" and policy["weight_outer"] == "row":
+            raise InputError(
+                f"{group[0]} has weight_outer=row, which neither layout can hold. "
+                "Export with weight_outer=tensor, or as bf16."
+            )
+
+
+def quantized_items(
+    parameters: Iterable[str],
+    read: Callable[[str], Tensor],
+    recipe: Recipe,
+    input_amax: Mapping[str, float],
+) -> Iterator[Item]:
+    """What the recipe packs from these parameters, with experts split into layers of their own."""
+    for group in fused_groups(parameters):
+        tensors = {name: read(name).bfloat16() for name in group}
+        if not is_linear(group[0]):
+            yield from tensors.items()
+            continue
+        layers = {k: v for name in group for k, v in split_layers(name, tensors[name]).items()}
+        policy = recipe.policy_for(layer_of(group[0]))
+        if policy["weights"] == "bf16":
+            yield from ((f"{layer}.weight", matrix) for layer, matrix in layers.items())
+            continue
+        scale = input_amax.get(layer_of(group[0])) if policy["activations"] == "nvfp4" else None
+        for siblings in fused_groups(layers):
+            amax = max(_amax(layer, layers[layer]) for layer in siblings)
+            yield from ((layer, _pack(layers[layer], policy, amax, scale)) for layer in siblings)
+
+
+def stored_tensors(item: Item, layout: Layout | None) -> dict[str, Tensor]:
+    name, value = item
+    if isinstance(value, Tensor):
+        return {name: value}
+    if layout is None:
+        return {f"{name}.weight": value.dequantize().bfloat16()}
+    return layout.tensors(name, value)
+
+
+def _amax(layer: str, matrix: Tensor) -> float:
+    amax = torch.stack(matrix.aminmax()).abs().max().item()
+    if not math.isfinite(amax):
+        raise InputError(f"{layer}.weight holds NaN or infinity, so it cannot be quantised")
+    return amax
+
+
+def _pack(
+    matrix: Tensor, policy: Mapping[str, str], amax: float, input_amax: float | None
+) -> PackedWeight:
+    rule = policy["rule"]
+    q = quantize(matrix, "tensor", policy["weight_block"], rule, amax)
+    weight = PackedWeight(q.codes, q.block_scales, amax, ops.rule_range(rule), input_amax)
+    return weight.rescaled(FP8_EXACT_WIDENING) if rule == "fp8_exact" else weight

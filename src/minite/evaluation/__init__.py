@@ -1,0 +1,1 @@
+"""Accuracy, perplexity and KL, and the table that tells the three errors apart."""

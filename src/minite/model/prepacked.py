@@ -1,0 +1,123 @@
+"""Puts the codes of an NVFP4 checkpoint into a model as they are, without quantising again."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minite.model.checkpoint import Checkpoint, Shapes
+from minite.model.layouts import (
+    FP8_EXACT_WIDENING,
+    PackedWeight,
+    e4m3_values,
+    fused_groups,
+    is_linear,
+    layer_of,
+    stored_layers,
+)
+from minite.recipe import Recipe
+
+# For each valid byte of a stored block scale: whether `fp8_exact` allows it, once narrowed again.
+_NARROWED = e4m3_values(torch.arange(0x7F, dtype=torch.uint8)) / FP8_EXACT_WIDENING
+_PRODUCTS = _NARROWED[:, None] * torch.tensor([0.5, 1, 1.5, 2, 3, 4, 6])
+_WIDENED_EXACT = (_PRODUCTS.to(torch.float8_e4m3fn).float() == _PRODUCTS).all(1)
+
+
+def fit_recipe(checkpoint: Checkpoint, shapes: Shapes, named: Recipe | None) -> Recipe:
+    """The recipe that runs the checkpoint's own weights.
+
+    Without a named one, that is how other engines run it. A named one is changed only where it
+    would take other weights than the stored ones.
+    """
+    groups = [
+        (
+            [layer_of(name) for name in group],
+            [s for n in group for s in stored_layers(n, shapes[n])],
+        )
+        for group in fused_groups(filter(is_linear, shapes))
+    ]
+    packed = [group for group in groups if all(map(checkpoint.is_packed, group[1]))]
+    recipe = named or _as_served(checkpoint, packed)
+
+    kept, inexact, decoded = [], [], ["lm_head"] * _is_quantised(checkpoint, ["lm_head"])
+    for names, layers in groups:
+        policy = recipe.policy_for(names[0])
+        if not all(map(checkpoint.is_packed, layers)):
+            kept += names if policy["weights"] != "bf16" else []
+            decoded += names if _is_quantised(checkpoint, layers) else []
+        elif policy["weights"] == "nvfp4" and policy["rule"] == "fp8_exact":
+            inexact += [] if all(_is_fp8_exact(checkpoint, layer) for layer in layers) else names
+    if decoded:
+        _warn(checkpoint, f"{_some(decoded)} cannot run as stored, and will be decoded to BF16")
+    if inexact:
+        _warn(checkpoint, f"the block scales of {_some(inexact)} need rule=max, not fp8_exact")
+    if 0 < len(inexact) == sum(len(names) for names, _ in packed) and not recipe.overrides:
+        recipe, inexact = recipe.replace(rule="max"), []
+    changes = {name: {**recipe.overrides.get(name, {}), "rule": "max"} for name in inexact}
+    others = {pattern: v for pattern, v in recipe.overrides.items() if pattern not in changes}
+    return recipe.replace(keep_bf16=(*recipe.keep_bf16, *kept), overrides=others | changes)
+
+
+def load_codes(
+    checkpoint: Checkpoint, store: Any, recipe: Recipe, device: torch.device
+) -> dict[str, float]:
+    """Fills the store of a fitted recipe, and returns its static activation scales."""
+    input_amax: dict[str, float] = {}
+    for index, block in enumerate(store.parameter_shapes()):
+        plain: dict[str, Tensor] = {}
+        ready = {}
+        for group in fused_groups(block):
+            policy = recipe.policy_for(layer_of(group[0]))
+            if not is_linear(group[0]) or policy["weights"] == "bf16":
+                plain |= {n: checkpoint.read(n, block[n]).to(device, torch.bfloat16) for n in group}
+                continue
+            tensors, amax = _read_gemm(checkpoint, {n: block[n] for n in group}, policy["rule"])
+            ready[group[0]] = [tensor.to(device) for tensor in tensors]
+            if amax is not None and store.input_amax(layer_of(group[0])) is not None:
+                input_amax |= dict.fromkeys(map(layer_of, group), amax)
+        store.load(index, plain, ready)
+    return input_amax
+
+
+def _read_gemm(
+    checkpoint: Checkpoint, shapes: Shapes, rule: str
+) -> tuple[list[Tensor], float | None]:
+    """The codes, block scales and row multipliers of one GEMM, and its input's largest amax.
+
+    Each part keeps its own outer scale.
+    """
+    parts: list[PackedWeight] = []
+    for part in (part for item in shapes.items() for part in checkpoint.layers(*item).values()):
+        assert isinstance(part, PackedWeight)
+        parts.append(part.rescaled(1 / FP8_EXACT_WIDENING) if rule == "fp8_exact" else part)
+    columns = [(p.codes, p.block_scales, p.multiplier.expand(len(p.codes))) for p in parts]
+    scales = [part.input_amax for part in parts if part.input_amax is not None]
+    return [torch.cat(column) for column in zip(*columns, strict=True)], max(scales, default=None)
+
+
+def _as_served(checkpoint: Checkpoint, packed: Sequence[tuple[list[str], list[str]]]) -> Recipe:
+    weights_only = [g for g in packed if any(checkpoint.input_amax(s) is None for s in g[1])]
+    if len(weights_only) == len(packed):
+        is_exact = all(_is_fp8_exact(checkpoint, s) for _, layers in packed for s in layers)
+        return Recipe.named("w4a16").replace(rule="fp8_exact" if is_exact else "max")
+    overrides = {name: {"activations": "bf16"} for names, _ in weights_only for name in names}
+    return Recipe(rule="max", activation_outer="static", overrides=overrides)
+
+
+def _is_fp8_exact(checkpoint: Checkpoint, layer: str) -> bool:
+    counts = checkpoint.block_scales(layer).flatten().bincount(minlength=len(_WIDENED_EXACT))
+    return not counts[~_WIDENED_EXACT].any()
+
+
+def _is_quantised(checkpoint: Checkpoint, layers: Sequence[str]) -> bool:
+    return any(checkpoint.is_packed(layer) or checkpoint.is_fp8(layer) for layer in layers)
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _warn(checkpoint: Checkpoint, message: str) -> None:
+    warnings.warn(f"{checkpoint.folder}: {message}", stacklevel=4)

@@ -1,0 +1,135 @@
+"""`minite eval`, against transformers and closed forms."""
+
+import json
+import random
+
+import pytest
+import torch
+
+import minite
+from minite.evaluation.intervals import accuracy_interval, interval_of_mean
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def evaluate(cli, tiny_chat, device):
+    def evaluate(*arguments, model=tiny_chat):
+        status, printed, error = cli(
+            "eval", "--model", model, "--device", device, "--json", *arguments
+        )
+        assert status == 0, error
+        return json.loads(printed)
+
+    return evaluate
+
+
+@pytest.fixture
+def passages(tmp_path):
+    draws = random.Random(0)
+    words = ["the", "cat", "sat", "on", "a", "mat", "again"]
+    rows = [{"text": " ".join(draws.choices(words, k=3 + i))} for i in range(12)]
+    return write(tmp_path / "passages.jsonl", rows)
+
+
+def test_intervals_match_wilsons_and_cover_the_truth():
+    assert accuracy_interval([1] * 8 + [0] * 2) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert accuracy_interval([0] * 30, samples=4) == pytest.approx((0, 0.1135), abs=1e-4)
+    assert interval_of_mean([0.5, 0.3], [(0.47, 0.53), (0.26, 0.34)]) == pytest.approx(
+        (0.375, 0.425)
+    )
+    draws, covered = random.Random(0), 0
+    for _ in range(400):
+        chances = [draws.betavariate(0.3, 0.7) for _ in range(30)]
+        means = [sum(draws.random() < chance for _ in range(8)) / 8 for chance in chances]
+        low, high = accuracy_interval(means, samples=8)
+        covered += low <= 0.3 <= high
+    assert 0.92 <= covered / 400 <= 0.98
+
+
+def test_lambada_perplexity_matches_transformers(evaluate, tiny_chat, passages):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    theirs = AutoModelForCausalLM.from_pretrained(tiny_chat, dtype=torch.float32)
+    tokenizer, losses = AutoTokenizer.from_pretrained(tiny_chat), []
+    for line in passages.read_text().splitlines()[:10]:
+        text = json.loads(line)["text"]
+        ids, size = torch.tensor(tokenizer.encode(text)), 1 + len(text.split()[-1])
+        logits = theirs(ids[None]).logits[0, -size - 1 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[-size:], reduction="sum"))
+    result = evaluate("--task", "lambada", "--data", passages, "--recipe", "bf16", "--limit", 10)
+    assert result["n"] == 10
+    assert result["perplexity"] == pytest.approx(torch.stack(losses).mean().exp().item(), rel=0.03)
+
+
+def test_a_real_model_guesses_an_obvious_last_word(evaluate, smollm, tmp_path):
+    texts = [f"one two three four five six seven {word}" for word in ("eight", "eightyish", "cats")]
+    data = write(tmp_path / "three.jsonl", [{"text": text} for text in texts])
+    result = evaluate("--task", "lambada", "--data", data, "--recipe", "bf16", model=smollm)
+    assert result["accuracy"] == pytest.approx(1 / 3)
+
+
+def test_sets_count_alike_in_the_mean(evaluate, tmp_path):
+    reward = tmp_path / "reward.py"
+    reward.write_text("def f(prompts, completions, labels):\n    return list(map(float, labels))\n")
+    first = write(tmp_path / "a.jsonl", [{"question": "x", "answer": int(i < 1)} for i in range(4)])
+    second = write(tmp_path / "b.jsonl", [{"original_text": "y", "ans": 1}] * 2)
+    result = evaluate(
+        *("--data", first, "--data", second, "--reward", f"{reward}:f"),
+        *(
+            "--prompt-key",
+            "",
+            "--prompt-key",
+            "original_text",
+            "--label-key",
+            "",
+            "--label-key",
+            "ans",
+        ),
+        *("--samples", 3, "--max-new-tokens", 2),
+    )
+    assert [one["accuracy"] for one in result["sets"]] == [0.25, 1]
+    assert (result["accuracy"], result["n"]) == (0.625, 6)
+
+
+def test_the_published_sets_are_read_as_they_are(evaluate, shared):
+    files = ["gsm8k/test.jsonl", "math500/test.jsonl", "olympiadbench/test.jsonl"]
+    files += ["svamp/test.json", "dapo_math_17k/train_6k.parquet"]
+    sets = [word for file in files for word in ("--data", shared / "data" / file)]
+    result = evaluate(*sets, "--limit", 2, "--max-new-tokens", 1)
+    assert [one["n"] for one in result["sets"]] == [2] * 5
+
+
+def test_kl_is_zero_for_bf16_and_grows_with_quantising(evaluate, passages):
+    options = ("--task", "kl", "--data", passages, "--max-new-tokens", 16)
+    kls = [evaluate(*options, "--recipe", recipe)["kl"] for recipe in ("bf16", "w4a16", "nvfp4")]
+    assert 0 == kls[0] < kls[1] < kls[2]
+
+
+def test_the_three_errors_stand_apart(cli, evaluate, tiny_chat, passages, tmp_path):
+    options = ("--task", "lambada", "--data", passages, "--errors")
+    exact, online, same, static, weights_only = evaluate(*options)["rows"]
+    assert exact["mismatch"] == online["mismatch"] == 0 < online["kl"]
+    assert (same["kl"], same["mismatch"], same["perplexity"]) == (0, 0, online["perplexity"])
+    assert all(row["kl"] > 0 and row["mismatch"] > 0 for row in (static, weights_only))
+    minite.export(tiny_chat, tmp_path / "out", recipe="w4a16")
+    table = cli("eval", "--model", tiny_chat, *options, "--export", tmp_path / "out")[1]
+    assert "conversion error" in table and "W4A16" in table and "W4A4" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--task", "lamda"], "Did you mean 'lambada'"),
+        (["--task", "math"], "found none of the columns"),
+        (["--task", "lambada", "--errors", "--recipe", "bf16"], "a recipe that quantises"),
+        (["--label-key", "a", "--label-key", "b"], "once for each of the 1 sets"),
+        (["--chat-template-args", "yes"], "JSON object"),
+    ],
+)
+def test_bad_arguments_are_refused(cli, tiny_chat, passages, arguments, message):
+    status, _, error = cli("eval", "--model", tiny_chat, "--data", passages, *arguments)
+    assert status == 2 and message in error
