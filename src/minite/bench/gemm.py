@@ -19,15 +19,19 @@ Product = tuple[Tensor, Callable[[Tensor], Tensor]]
 Method = Callable[[Tensor, Tensor], Product]
 
 
-def layer(bench: Workbench, rows: int) -> Iterator[Row]:
+def layer_shapes(bench: Workbench) -> dict[str, tuple[int, int]]:
     heads, kv_heads, head_dim = bench.heads
     hidden, wide = bench.config.hidden_size, bench.config.intermediate_size
-    shapes = {
+    return {
         "qkv": ((heads + 2 * kv_heads) * head_dim, hidden),
         "out": (hidden, heads * head_dim),
         "gate_up": (2 * wide, hidden),
         "down": (hidden, wide),
     }
+
+
+def layer(bench: Workbench, rows: int) -> Iterator[Row]:
+    shapes = layer_shapes(bench)
     operands = {name: (bench.randn(rows, k), bench.randn(n, k)) for name, (n, k) in shapes.items()}
     yield from _contest(bench, f"gemm {rows}", list(operands.values()))
     if bench.each_gemm:

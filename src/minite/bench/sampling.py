@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+
 from minite.bench import outside
 from minite.bench.clocks import memory_bandwidth, seconds_for
 from minite.bench.race import Trial, race
 from minite.bench.rows import Row, compare
 from minite.bench.workbench import BF16_ENGINES, Workbench
+from minite.errors import InputError
 from minite.model import Model
 from minite.recipe import Recipe
-from minite.sampler import Sampler
+from minite.sampler import Completion, Sampler
 
 FP8_CACHE = "nvfp4,kv_cache=fp8"
 NVFP4_CACHE = "nvfp4,kv_cache=nvfp4"
@@ -24,11 +27,19 @@ def generate(bench: Workbench, batch: int, prompt: int, new_tokens: int) -> Iter
     prompts = bench.random_tokens(batch, prompt)
 
     def trial(recipe: str) -> Trial:
-        sampler = decode_sampler(bench.model(recipe), batch, prompt + new_tokens)
+        bench.reset_peak_memory()
+        model = bench.sampling_model(recipe)
+        loading = bench.peak_memory()
+        sampler = decode_sampler(model, batch, prompt + new_tokens)
         run = partial(sampler.generate, prompts, ignore_eos=True)
         run(max_new_tokens=2)
         seconds = seconds_for(lambda: run(max_new_tokens=new_tokens), bench.device)
-        return Trial(seconds, {"tokens_per_s": batch * new_tokens / seconds})
+        details = {"tokens_per_s": batch * new_tokens / seconds}
+        if bench.config.sparse_layers:
+            done = run(max_new_tokens=min(new_tokens, DECODE_STEPS), keep_routes=True)
+            details["experts_touched"] = _experts_touched(done)
+            details |= {f"loading_{name}": value for name, value in loading.items()}
+        return Trial(seconds, details)
 
     # A quantised cache pays once the cache is a large share of the traffic.
     large_cache = batch * (prompt + new_tokens) >= 1 << 15
@@ -43,6 +54,11 @@ def generate(bench: Workbench, batch: int, prompt: int, new_tokens: int) -> Iter
 
 def decode(bench: Workbench, batch: int, context: int) -> Iterator[Row]:
     """Each recipe meets BF16 with a BF16 cache, and BF16 with the recipe's own cache type."""
+    if bench.config.sparse_layers:
+        raise InputError(
+            "stand-in keys and values would send every token to the same experts: "
+            f"time whole calls, as in sampler:{batch}x{context}+128"
+        )
     bandwidth = memory_bandwidth(bench.device)
 
     def trial(recipe: str) -> Trial:
@@ -73,6 +89,13 @@ def decode(bench: Workbench, batch: int, context: int) -> Iterator[Row]:
     for timing in ours:
         rivals = [by_cache[cache] for cache in dict.fromkeys(["bf16", caches[timing.name]])]
         yield from compare(f"decode {batch}x{context}", [timing], rivals)
+
+
+def _experts_touched(done: list[Completion]) -> float:
+    """By one decode step in one layer, on average."""
+    routes = [one.routes[-len(one.tokens) :] for one in done if one.routes is not None]
+    ordered = torch.cat(routes, 2).sort().values
+    return ordered.diff().ne(0).sum(2).add(1).double().mean().item()
 
 
 def _weight_bytes_read(model: Model) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from minite.bench import attention, gemm, learning, sampling
+from minite.bench import attention, gemm, layers, learning, sampling
 from minite.bench.rows import Row
 from minite.errors import InputError, suggest
 
@@ -39,7 +39,11 @@ SUITES = {
     ),
     "learner": Suite({UPDATE_FORM: learning.update}, "8x2048,1x16384,1x20480", "8x128"),
     "step": Suite({STEP_FORM: learning.step}, "16x8x256+128-1024", "2x4x32+8-32"),
+    "linear": Suite({"ROWS": layers.linear}, "8192", "512"),
+    "experts": Suite({"TOKENS": layers.experts}, "32,16384", "32"),
+    "moe": Suite({"TOKENS": layers.moe}, "16384", "256"),
 }
+_NEED_EXPERTS = ("experts", "moe")
 
 
 def read_size(form: str, size: str) -> list[int] | None:
@@ -51,7 +55,9 @@ def read_size(form: str, size: str) -> list[int] | None:
 def select(request: str, on_gpu: bool) -> list[Case]:
     """The benchmarks and sizes that "all", "name" or "name:size,size" stands for."""
     if request == "all":
-        return [case for name in SUITES for case in select(name, on_gpu)]
+        return [
+            case for name in SUITES if name not in _NEED_EXPERTS for case in select(name, on_gpu)
+        ]
     name, _, sizes = request.partition(":")
     if name not in SUITES:
         raise InputError(f"unknown benchmark '{name}'. {suggest(name, [*SUITES, 'all'])}")

@@ -100,6 +100,15 @@ class Workbench:
         model.sync()
         return model
 
+    def sampling_model(self, recipe: str) -> Model:
+        """As `model`, but a mixture of experts gets no masters, which would fill the device."""
+        if not self.config.sparse_layers:
+            return self.model(recipe)
+        self.tidy()
+        if self.folder is not None:
+            return Model.from_pretrained(self.folder, recipe, self.device, masters=False)
+        return Model.from_config(self.config, recipe, self.device, masters=False)
+
     def random_tokens(self, rows: int, length: int) -> list[list[int]]:
         generator = torch.Generator().manual_seed(0)
         size = (rows, length)

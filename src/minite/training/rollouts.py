@@ -125,7 +125,13 @@ class Collector:
         by_group = torch.tensor(rewards, dtype=torch.float64).view(-1, self._options.n)
         advantages = group_advantages(by_group).flatten().tolist()
         return [
-            Rollout(s.answer.prompt_tokens, s.completion.tokens, s.completion.log_probs, advantage, s.completion.routes)
+            Rollout(
+                s.answer.prompt_tokens,
+                s.completion.tokens,
+                s.completion.log_probs,
+                advantage,
+                s.completion.routes,
+            )
             for s, advantage in zip(scored, advantages, strict=True)
         ]
 
