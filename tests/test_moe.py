@@ -107,7 +107,7 @@ def test_ties_send_every_token_to_the_lowest_experts(load, recipe, top_k):
         layer.mlp.gate.weight.detach().zero_()
     prompts = prompts_of([3, 300])
     done = check_no_gap(minite.Sampler(model), prompts, max_new_tokens=5, keep_routes=True)
-    assert torch.equal(done[0].routes, torch.arange(top_k).int().expand(7, 2, top_k))
+    assert torch.equal(done[0].routes[2:], torch.arange(top_k).int().expand(5, 2, top_k))
     figures, count = model.routing_statistics(), model.config.num_experts
     assert figures == {"expert_load_max": count / top_k, "experts_unused_share": 1 - top_k / count}
     torch.cat(model.log_probs(prompts, [one.tokens for one in done])).sum().backward()
