@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from minite.cli import analyze, bench, gap, recipes, report, train
+from minite.cli import analyze, bench, doctor, gap, recipes, report, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +25,7 @@ app.command()(report.report)
 app.command()(bench.bench)
 app.command()(bench.profile)
 app.command()(recipes.recipes)
+app.command()(doctor.doctor)
 
 
 @app.callback()

@@ -3,18 +3,27 @@
 // A block takes a run of chunks for the query heads of one KV head. Its four warps share a tile's
 // keys for the scores, and its dimensions for the values. Where several blocks share a context, the
 // last to finish merges the chunks in order.
+//
+// With kBulk, Hopper's copy engine brings whole pages into a ring of three tiles. Without, all
+// threads copy into two tiles, which fit the shared memory of any card. The bits are the same.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
 #include <algorithm>
 
 #include "kernels/cuda/attention/decode_tile.cuh"
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
-#include "kernels/cuda/tune.h"
+#include "kernels/cuda/hopper/async.cuh"
 
-namespace minite::cuda {
-namespace {
+namespace minite::cuda::decoding {
 
-constexpr int kThreads = 128;
-constexpr int kTeamHeads = 8;  // query heads that one block serves
+inline constexpr int kThreads = 128;
+inline constexpr int kResident = 4;  // blocks on a multiprocessor
+inline constexpr int kMaxSplits = 32;
+inline constexpr int kSplitTiles = 8;  // a context is split further once each part keeps this many
+inline constexpr int kTeamHeads = 8;   // query heads that one block serves
 
 // One row's scratch memory: a counter for each team of heads, then for each chunk and head its
 // softmax, then its weighted values.
@@ -34,20 +43,21 @@ struct ScratchLayout {
 struct Params {
   DecodeArgs args;
   ScratchLayout scratch;
-  int group;  // query heads for each KV head
-  int teams;  // of a group
+  int group;         // query heads for each KV head
+  int teams;         // of a group
+  int least_splits;  // of a context, to fill the card
 };
 
-template <KvFormat kFormat, int kDim, int kStages>
+template <KvFormat kFormat, int kDim, bool kBulk>
 struct Decode {
   using Tile = DecodeTile<kFormat, kDim>;
   using Turn = Rope<kDim>;
+  static constexpr int kStages = kBulk ? 3 : 2;
   static constexpr int kLoadingWarp = 3;
 
   struct Memory {
     Tile ring[kStages];  // keys and values take turns
-    Bf16 queries[kTeamHeads][kDim + 8];
-    uint4 weights[4][32];
+    LeftOperands left;
     float4 parts[32];
     float4 largest[kTeamHeads];
     Barrier full[kStages];
@@ -70,13 +80,14 @@ struct Decode {
 
   const int all_tiles = position / kTileKeys + 1;
   const int all_chunks = chunks_before(all_tiles);
-  const int first_chunk = chunks_before(blockIdx.x * all_tiles / gridDim.x);
-  const int end_chunk = chunks_before((blockIdx.x + 1) * all_tiles / gridDim.x);
+  const unsigned splits = min(gridDim.x, max(params.least_splits, all_tiles / kSplitTiles));
+  const int first_chunk = chunks_before(min(blockIdx.x, splits) * all_tiles / splits);
+  const int end_chunk = chunks_before(min(blockIdx.x + 1, splits) * all_tiles / splits);
   const int first_tile = first_tile_of(first_chunk);
   const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
 
   CachedBlock<kFormat, kDim> fresh;  // the new key or value, in the lanes that made it
-  uint32_t queries[kDim / 8];
+
   ChunkSoftmax<kDim> chunk;
   MergedSoftmax merged;
   float values[4][4] = {};
@@ -103,6 +114,21 @@ struct Decode {
                sizeof(typename Tile::Page), full);
   }
 
+  // As load() without the copy engine: the whole block copies both pages.
+  __device__ __forceinline__ void copy(int turn) const {
+    constexpr int kVectors = sizeof(typename Tile::Page) / sizeof(uint4);
+    const int own_page = page_for(turn);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int page = __shfl_sync(kAllLanes, own_page, half);
+      if (page < 0) break;
+      auto* to = reinterpret_cast<uint4*>(memory.ring[turn % kStages].pages + half);
+      const auto* from = reinterpret_cast<const uint4*>(piece(page, turn % 2 == 1));
+      for (int i = threadIdx.x; i < kVectors; i += kThreads) copy_async(to + i, from + i, true);
+    }
+    __pipeline_commit();
+  }
+
   // Runs of lanes take the team's queries, then the key, then the value.
   __device__ __forceinline__ int role() const {
     return static_cast<int>(threadIdx.x) / Turn::kLanes - kTeamHeads;
@@ -118,21 +144,28 @@ struct Decode {
     const int page = args.page_table[row * args.max_pages + position / kPageTokens];
     wait_for_inputs();
     const Block16 turned = rope.turn(input, head, Turn::load(input, row, head), gain);
-    if (role() < 0) turned.store(memory.queries[role() + kTeamHeads] + Turn::column());
+    if (role() < 0) {
+      uint4* mine = memory.left[threadIdx.x % Turn::kLanes] + 4 * (role() + kTeamHeads);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) mine[i] = {turned.pairs[i], 0, turned.pairs[4 + i], 0};
+    }
     __syncthreads();
     if (end_chunk == all_chunks && warp == kTeamHeads * Turn::kLanes / 32) {
       fresh.encode(turned);
       if (role() < 2 && first_in_group == 0)
         fresh.store(*piece(page, role() == 1), position % kPageTokens);
     }
-#pragma unroll
-    for (int i = 0; i < kDim / 8; ++i) {
-      queries[i] = reinterpret_cast<const uint32_t*>(memory.queries[lane / 4])[4 * i + lane % 4];
-    }
   }
 
+  // Without kBulk, the other stage is free once all threads are here, and the next turn takes it.
   __device__ __forceinline__ Tile& await(int turn) const {
-    memory.full[turn % kStages].wait(turn / kStages % 2);
+    if constexpr (kBulk) {
+      memory.full[turn % kStages].wait(turn / kStages % 2);
+    } else {
+      __pipeline_wait_prior(0);
+      __syncthreads();
+      copy(turn + 1);
+    }
     return memory.ring[turn % kStages];
   }
 
@@ -141,7 +174,7 @@ struct Decode {
   __device__ __forceinline__ void run_tile(int tile) {
     const int turn = 2 * tile;
     const int refill = turn - 1 + kStages + lane / 2;
-    const bool refills = !kLast && warp == kLoadingWarp && lane < 4 && refill >= kStages;
+    const bool refills = kBulk && !kLast && warp == kLoadingWarp && lane < 4 && refill >= kStages;
     const int page = refills ? page_for(refill) : -1;
     const int tokens = position % kTileKeys + 1;
     Tile& keys = await(turn);
@@ -155,7 +188,7 @@ struct Decode {
     }
 
     float scores[8];
-    keys.score(scores, queries, warp);
+    keys.score(scores, memory.left, warp);
     float largest = -INFINITY;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -165,7 +198,9 @@ struct Decode {
     largest = max_over_quad(largest);
     if (lane % 4 == 0) reinterpret_cast<float*>(memory.largest + lane / 4)[warp] = largest;
     __syncthreads();
-    if (refills) load(refill, page);
+    if constexpr (kBulk) {
+      if (refills) load(refill, page);
+    }
 
     const float4 four = memory.largest[lane / 4];
     const float fade = chunk.raise(fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w)));
@@ -177,19 +212,22 @@ struct Decode {
     }
     const Tile& cached = await(turn + 1);
     cached.apply_outer(scores, warp);
-    memory.weights[warp][lane] = pack_bf16(scores);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      memory.left[2 * warp + i][lane].y = pack_bf16(scores[4 * i], scores[4 * i + 1]);
+      memory.left[2 * warp + i][lane].w = pack_bf16(scores[4 * i + 2], scores[4 * i + 3]);
+    }
     reinterpret_cast<float*>(memory.parts + lane)[warp] = part;
     __syncthreads();
 
     chunk.add(fade, memory.parts[lane]);
     if (!has_values) return;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 2][i % 2] *= fade;
+    for (int i = 0; i < 8; ++i) values[i / 2][2 + i % 2] *= fade;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       if (kLast && 32 * quarter >= tokens) break;
-      cached.template accumulate<kLast>(values, memory.weights[quarter][lane], quarter, warp,
-                                        tokens - 32 * quarter);
+      cached.template accumulate<kLast>(values, memory.left, quarter, warp, tokens - 32 * quarter);
     }
   }
 
@@ -219,10 +257,10 @@ struct Decode {
 
   __device__ __forceinline__ void close_chunk(int index) {
     const float2 softmax = chunk.close();
-    const float4 low{values[0][0], values[0][1], values[1][0], values[1][1]};
-    const float4 high{values[2][0], values[2][1], values[3][0], values[3][1]};
+    const float4 low{values[0][2], values[0][3], values[1][2], values[1][3]};
+    const float4 high{values[2][2], values[2][3], values[3][2], values[3][3]};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 2][i % 2] = 0;
+    for (int i = 0; i < 8; ++i) values[i / 2][2 + i % 2] = 0;
     if (alone()) return merge(softmax, low, high);
     if (!has_output) return;
     saved_values(index)[0] = low;
@@ -278,7 +316,9 @@ struct Decode {
       return store({});
     }
     if (first_chunk == end_chunk) return;
-    if (warp == kLoadingWarp) {
+    if constexpr (!kBulk) {
+      copy(0);
+    } else if (warp == kLoadingWarp) {
       if (lane < kStages) memory.full[lane].init(2);
       publish_barriers();
       __syncwarp();
@@ -301,44 +341,33 @@ struct Decode {
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kResident)
     decode_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) uint8_t decode_memory[];
   release_dependents();
   Kernel{params, *reinterpret_cast<typename Kernel::Memory*>(decode_memory)}.run();
 }
 
-}  // namespace
-
-int64_t decode_scratch_bytes(AttentionShape shape, int64_t rows, int64_t max_pages) {
-  return rows * ScratchLayout(shape, max_pages).row_bytes;
-}
-
-void decode(const DecodeArgs& args, Stream stream) {
+template <bool kBulk>
+void decode_with(const DecodeArgs& args, Stream stream) {
   if (args.input.rows == 0) return;
   const AttentionShape shape = args.input.shape;
   const int group = shape.heads / shape.kv_heads;
-  const Params params{args, ScratchLayout(shape, args.max_pages), group,
-                      ceil_div(group, kTeamHeads)};
-  const int teams = shape.kv_heads * params.teams;
-  const int64_t most = ceil_div(args.max_pages * kPageTokens, kShortChunkTiles * kTileKeys);
-  const int64_t splits =
-      std::clamp<int64_t>(TUNE("BLOCKS", 8) * multiprocessors() / (args.input.rows * teams), 1,
-                          std::min<int64_t>(most, 32));
+  const int teams = ceil_div(group, kTeamHeads);
+  const int tiles = static_cast<int>(ceil_div(args.max_pages * kPageTokens, kTileKeys));
+  const int to_fill =
+      static_cast<int>(kResident * multiprocessors() / (args.input.rows * shape.kv_heads * teams));
+  const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
+  const int splits = std::min(std::max(least_splits, tiles / kSplitTiles), kMaxSplits);
+  const Params params{args, ScratchLayout(shape, args.max_pages), group, teams, least_splits};
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
-    const auto go = [&]<int kStages>() {
-      using Kernel = Decode<kFormat, kDim, kStages>;
-      const LaunchShape grid{.grid = dim3(TUNE("SPLITS", splits), teams, args.input.rows),
-                             .block = kThreads,
-                             .shared_bytes = sizeof(typename Kernel::Memory),
-                             .overlap = true};
-      launch("decode", decode_kernel<Kernel>, grid, stream, params);
-    };
-    if constexpr (kDim == 128 && kFormat != KvFormat::kBf16) {
-      if (TUNE("STAGES", 3) == 4) return go.template operator()<4>();
-    }
-    go.template operator()<3>();
+    using Kernel = Decode<kFormat, kDim, kBulk>;
+    const LaunchShape grid{.grid = dim3(splits, shape.kv_heads * teams, args.input.rows),
+                           .block = kThreads,
+                           .shared_bytes = sizeof(typename Kernel::Memory),
+                           .overlap = true};
+    launch("decode", decode_kernel<Kernel>, grid, stream, params);
   });
 }
 
-}  // namespace minite::cuda
+}  // namespace minite::cuda::decoding
