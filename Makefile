@@ -45,9 +45,10 @@ lint: tidy
 	$(bin)/mypy
 	@clang-format --dry-run --Werror $(cpp_files)
 
-tidy: configure
+tidy: $(installed)
+	$(configure) -B build/tidy -DMINITE_CUDA=OFF -DMINITE_UNITY=OFF
 	find csrc -name '*.cpp' -not -path '*/cuda/*' | \
-		xargs -P $(JOBS) -n 1 clang-tidy -p build/release --quiet
+		xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --quiet
 
 format: $(installed)
 	$(bin)/ruff check --fix-only

@@ -2,7 +2,7 @@
 
 It downloads nothing, and uses a GPU if there is one:
 
-    python examples/small_qwen3.py runs/small [KEY=VALUE]...
+    python examples/small_qwen3.py runs/small [--moe] [KEY=VALUE]...
 
 The exit status is 1 unless accuracy on held-out sums rises by 20 points with a gap of 0.
 """
@@ -36,6 +36,13 @@ QWEN3 = {
     "tie_word_embeddings": False,
     "initializer_range": 0.06,
 }
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "norm_topk_prob": True,
+}
 LIMIT = 40
 HELD_OUT = 200
 PRETRAINING_STEPS = 600
@@ -45,12 +52,12 @@ GRPO += ["rollout.prompts=32", "eval.temperature=1", "eval.n=4", "eval.every=0"]
 Problem = tuple[str, int]
 
 
-def pretrain(problems: list[Problem], folder: Path, device: str) -> None:
+def pretrain(shape: dict, problems: list[Problem], folder: Path, device: str) -> None:
     """Next-token training in BF16, on a corpus in which half the answers are made up."""
     letters = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(SYMBOLS)}, merges=[]))
     letters.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="</s>")
-    model = minite.Model.from_config(QWEN3, "bf16", device)
+    model = minite.Model.from_config(shape, "bf16", device)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, (0.9, 0.98), fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, PRETRAINING_STEPS)
     chance = random.Random(0)
@@ -74,7 +81,9 @@ def write_problems(problems: list[Problem], file: Path) -> None:
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def main(out: str = "runs/small", *overrides: str) -> int:
+def main(out: str = "runs/small", *options: str) -> int:
+    shape = QWEN3 | EXPERTS if "--moe" in options else QWEN3
+    overrides = [option for option in options if option != "--moe"]
     folder = Path(out)
     base, seen, unseen = folder / "base", folder / "train.jsonl", folder / "held_out.jsonl"
     files = [f"out={out}", f"model.path={base}", f"data.path={seen}", f"eval.path={unseen}"]
@@ -83,7 +92,7 @@ def main(out: str = "runs/small", *overrides: str) -> int:
     problems = [(f"{a:02}+{b:02}=", a + b) for a in range(LIMIT) for b in range(LIMIT)]
     random.Random(0).shuffle(problems)
     if not (base / "tokenizer.json").exists():
-        pretrain(problems[HELD_OUT:], base, config.device)
+        pretrain(shape, problems[HELD_OUT:], base, config.device)
     write_problems(problems[HELD_OUT:], seen)
     write_problems(problems[:HELD_OUT], unseen)
 

@@ -221,3 +221,27 @@ def test_a_bad_checkpoint_is_named(tiny_folder, tmp_path, changes, message):
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=message):
         minite.Model.from_pretrained(folder)
+
+
+def test_training_logs_load_and_replays_routes(tiny_run, tiny_chat, tiny_folder, tmp_path, cli):
+    folder = shutil.copytree(tiny_chat, tmp_path / "moe")
+    vocab = json.loads((folder / "config.json").read_text())["vocab_size"]
+    shutil.copytree(tiny_folder("qwen3_moe", vocab_size=vocab), folder, dirs_exist_ok=True)
+    settings = [*tiny_run, f"model.path={folder}", "steps=2"]
+    replay = ["rollout.recipe=w4a16", "rollout.replay_routing=true"]
+    for name, changes in (("plain", []), ("replay", replay)):
+        assert cli("train", *settings, f"out={tmp_path / name}", *changes)[0] == 0
+        last = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
+        assert last["expert_load_max"] > 1
+        assert (last["gap_max_abs"] > 0) == (last.get("rerouted_share", 0) > 0) == bool(changes)
+    status, _, message = cli("train", *tiny_run, *replay)
+    assert status == 2 and "needs a model with experts" in message
+
+
+@pytest.mark.parametrize("name", ["linear:16", "experts:4", "moe:200", "sampler:3x4+4"])
+def test_each_layer_benchmark_gives_ratios(cli, device, name):
+    options = ["--shape", "tiny-moe", "--baseline", "vendor", "--device", device, "--repeats", 1]
+    status, out, _ = cli("bench", name, *options, "--json")
+    rows = json.loads(out)["rows"]
+    assert status == 0 and rows and all(row["speedup"] > 0 for row in rows)
+    assert name.startswith("linear") or 2 <= rows[0]["ours_details"]["experts_touched"] <= 8

@@ -17,16 +17,16 @@ def with_unit_outer_scale(x):
     return minite.quantize(x, "tensor", amax=2688.0)
 
 
-def test_every_backend_matches_the_vectors_in_every_byte(device, shared):
+def test_every_backend_matches_the_vectors_in_every_byte(target, shared):
     vectors = load_file(shared / "vectors/nvfp4.safetensors")
     modes = [key.removesuffix(".codes") for key in vectors if key.endswith(".codes")]
     assert len(modes) == 72
-    for backend in ops.backends(torch.device(device)):
-        for mode in modes:
-            case, *options = mode.split(".")
-            got = minite.quantize(vectors[f"input.{case}"].to(device), *options, backend=backend)
-            for part in ("codes", "block_scales", "amax"):
-                assert torch.equal(getattr(got, part).cpu(), vectors[f"{mode}.{part}"]), mode
+    for mode in modes:
+        case, *options = mode.split(".")
+        x = vectors[f"input.{case}"].to(target.device)
+        got = minite.quantize(x, *options, backend=target.name)
+        for part in ("codes", "block_scales", "amax"):
+            assert torch.equal(getattr(got, part).cpu(), vectors[f"{mode}.{part}"]), mode
 
 
 @pytest.mark.parametrize("rule", RANGES)

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
 #include <string>
 
 #include "format/nvfp4.h"
@@ -114,9 +113,7 @@ class GemmBackend {
                                               int64_t k) const = 0;
   virtual void prepare(const PrepareArgs& args, Stream stream) const = 0;
   virtual void gemm(const GemmArgs& args, Stream stream) const = 0;
-  virtual void grouped_gemm(const GroupedGemmArgs& /*args*/, Stream /*stream*/) const {
-    throw std::runtime_error("this back end has no grouped GEMM");
-  }
+  virtual void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const = 0;
 };
 
 }  // namespace minite

@@ -19,7 +19,7 @@ Hidden advance(const Decoder& decoder, const Layer& layer, const Hidden& input,
 
 void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
              const at::Tensor& cache, const at::Tensor& experts) {
-  std::vector<Sequence> runs;
+  std::vector<PackedSequence> runs;
   std::vector<int32_t> tokens;
   std::vector<int32_t> host_positions;
   std::vector<int32_t> host_pages;

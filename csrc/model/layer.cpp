@@ -66,7 +66,7 @@ class Projector {
 
   at::Tensor finish(const Linear& linear, const Prepared& prepared, const char* name,
                     Prepared& kept) const {
-    kept = keep_ ? prepared : Prepared{.sum = prepared.sum};
+    kept = keep_ ? prepared : Prepared{.sum = prepared.sum, .multipliers = prepared.multipliers};
     kept.data.reset();
     at::Tensor output = multiply(linear, prepared);
     record(name, output);
@@ -130,7 +130,8 @@ LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& 
         project(mlp.down, gated, "mlp.swiglu", "mlp.down_proj", steps.mlp_output);
   }
   result.output.x = steps.mlp_input.sum;
-  if (keep == Keep::kInput) steps = {};
+  // These are small, and spare an FP8 backward pass a search for the amax of the widest input.
+  if (keep == Keep::kInput) steps = {.mlp_output = {.multipliers = steps.mlp_output.multipliers}};
   return result;
 }
 

@@ -15,7 +15,7 @@ using TokenLists = std::vector<std::vector<int64_t>>;
 struct Packing {
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
-  std::vector<Sequence> sequences;
+  std::vector<PackedSequence> sequences;
   size_t num_dense = 0;
   std::vector<int32_t> scored_rows;  // for each response token, in the order given
   std::vector<int32_t> targets;

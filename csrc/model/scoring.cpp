@@ -25,18 +25,22 @@ struct ScoringPass::Batch {
     }
   }
 
-  // Fills `saved`, unless `keep` is kInput.
+  // Fills `saved` as far as `keep` says, and reuses what an earlier run left in it.
   LayerResult run(const Layer& layer, const Hidden& input, Keep keep, SavedLayer& saved) const {
     const Attend attend = [&](const QkvInput& qkv) {
       const Heads heads = rotate(decoder.engine, qkv);
-      const Attended attended = sequences.attend(decoder.engine, qkv.shape, heads);
-      if (keep != Keep::kInput) saved = {.heads = heads, .attended = attended};
-      return attended.out;
+      if (keep != Keep::kInput) saved.heads = heads;
+      if (!saved.attended.out.defined()) {
+        saved.attended = sequences.attend(decoder.engine, qkv.shape, heads);
+      }
+      return saved.attended.out;
     };
     const at::Tensor experts = replayed.defined() && layer.mlp.sparse()
                                    ? dense(replayed[layer.mlp.sparse_index])
                                    : at::Tensor();
     LayerResult result = run_layer(decoder, layer, input, positions, attend, keep, experts);
+    at::Tensor& multipliers = result.steps.mlp_output.multipliers;
+    if (!multipliers.defined()) multipliers = saved.steps.mlp_output.multipliers;
     saved.steps = std::exchange(result.steps, {});
     return result;
   }
@@ -143,6 +147,8 @@ Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& mas
       batch_->run(layer, input, tracked && !recompute_ ? Keep::kSteps : Keep::kInput, saved);
   if (layer.mlp.sparse()) choices_.push_back(result.experts);
   if (!tracked) return result.output;
+  // Attention is the dearest step to compute again, for the memory that its output takes.
+  if (recompute_ && !store_->roomy()) saved.attended = {};
 
   const auto backward = [batch = batch_, &layer, saved, x = result.input, recompute = recompute_](
                             const at::Tensor& grad, BlockGradients& gradients) {

@@ -16,7 +16,8 @@ class ScoringPass : public torch::CustomClassHolder {
  public:
   using Masters = std::vector<at::Tensor>;
 
-  // Temperature 0 scores at 1, as the sampler does. With `recompute`, a layer keeps only its input.
+  // Temperature 0 scores at 1, as the sampler does. With `recompute`, a layer keeps only its input,
+  // and its attention's output if the store is roomy.
   ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists& prompts,
               const TokenLists& responses, double temperature, bool recompute);
 

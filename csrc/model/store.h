@@ -24,6 +24,8 @@ class PackedStore : public torch::CustomClassHolder {
 
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
   [[nodiscard]] bool trainable() const { return copies_ != Copies::kNone; }
+  // Whether the learner may trade memory for time.
+  [[nodiscard]] bool roomy() const { return copies_ == Copies::kAll; }
 
   // Checks a block's parameters, given in the order of its slots.
   void check(int64_t block, std::span<const at::Tensor> parameters) const;

@@ -111,7 +111,7 @@ class PackedLinear : public torch::CustomClassHolder {
   float epsilon_;
 };
 
-[[maybe_unused]] const auto kRegistered =
+[[maybe_unused]] const auto kLayerRegistered =
     torch::class_<PackedLinear>("minite", "PackedLinear")
         .def_static("create", &PackedLinear::create)
         .def("pack", &PackedLinear::pack)

@@ -11,11 +11,11 @@
 namespace minite {
 namespace {
 
-Offsets offsets_of(std::span<const Sequence> sequences, c10::Device device) {
+Offsets offsets_of(std::span<const PackedSequence> sequences, c10::Device device) {
   Offsets offsets;
   std::vector<int32_t> queries{0};
   std::vector<int32_t> keys{0};
-  for (const Sequence& sequence : sequences) {
+  for (const PackedSequence& sequence : sequences) {
     const int32_t length = sequence.prefix_rows + sequence.rows;
     queries.push_back(queries.back() + sequence.rows);
     keys.push_back(keys.back() + length);
@@ -27,10 +27,10 @@ Offsets offsets_of(std::span<const Sequence> sequences, c10::Device device) {
   return offsets;
 }
 
-std::vector<int32_t> key_rows_of(std::span<const Sequence> sequences) {
+std::vector<int32_t> key_rows_of(std::span<const PackedSequence> sequences) {
   std::vector<int32_t> rows;
   int32_t next = 0;
-  for (const Sequence& sequence : sequences) {
+  for (const PackedSequence& sequence : sequences) {
     for (int32_t i = 0; i < sequence.prefix_rows; ++i) rows.push_back(sequence.prefix_first + i);
     for (int32_t i = 0; i < sequence.rows; ++i) rows.push_back(next++);
   }
@@ -73,18 +73,18 @@ at::Tensor join(const std::vector<Piece>& pieces, at::Tensor Piece::*member, int
 
 }  // namespace
 
-PackedSequences::PackedSequences(std::span<const Sequence> sequences, size_t num_dense,
+PackedSequences::PackedSequences(std::span<const PackedSequence> sequences, size_t num_dense,
                                  c10::Device device, bool for_backward)
     : offsets_(offsets_of(sequences, device)) {
-  for (const Sequence& sequence : sequences) rows_ += sequence.rows;
-  for (const Sequence& sequence : sequences.first(num_dense)) {
+  for (const PackedSequence& sequence : sequences) rows_ += sequence.rows;
+  for (const PackedSequence& sequence : sequences.first(num_dense)) {
     if (runs_.empty() || runs_.back().length != sequence.rows) {
       runs_.push_back({dense_rows_, 0, sequence.rows});
     }
     ++runs_.back().batch;
     dense_rows_ += sequence.rows;
   }
-  const std::span<const Sequence> ragged = sequences.subspan(num_dense);
+  const std::span<const PackedSequence> ragged = sequences.subspan(num_dense);
   ragged_offsets_ = num_dense == 0 ? offsets_ : offsets_of(ragged, device);
 
   const std::vector<int32_t> key_rows = key_rows_of(sequences);
@@ -94,7 +94,7 @@ PackedSequences::PackedSequences(std::span<const Sequence> sequences, size_t num
   if (device.is_cpu()) {
     std::vector<KeyedRows> keyed;
     size_t first = 0;
-    for (const Sequence& sequence : ragged) {
+    for (const PackedSequence& sequence : ragged) {
       keyed.push_back(
           {ragged_keys.subspan(first, sequence.prefix_rows + sequence.rows), sequence.rows});
       first += keyed.back().key_rows.size();

@@ -10,7 +10,7 @@
 namespace minite {
 
 // A run of rows. It may continue an earlier run, its prefix, whose keys it then attends to.
-struct Sequence {
+struct PackedSequence {
   int32_t rows = 0;
   int32_t prefix_first = 0;
   int32_t prefix_rows = 0;
@@ -20,7 +20,7 @@ class PackedSequences {
  public:
   // The first `num_dense` sequences neither have nor are a prefix. Equal neighbours among them
   // reach torch as one dense batch, which is the form that cuDNN takes.
-  PackedSequences(std::span<const Sequence> sequences, size_t num_dense, c10::Device device,
+  PackedSequences(std::span<const PackedSequence> sequences, size_t num_dense, c10::Device device,
                   bool for_backward);
 
   [[nodiscard]] Attended attend(const Engine& engine, AttentionShape shape,

@@ -158,7 +158,7 @@ def _quantised_weights(model: nn.Module) -> Iterator[tuple[str, Layer, Any, Tens
         for part, projection in module.projections.items() if isinstance(module, Layer) else ():
             if projection.policy["weights"] == "nvfp4":
                 full_name = name if part == "weight" else f"{name}.{part}"
-                yield full_name, module, projection, getattr(module, part)  # type: ignore[misc]
+                yield full_name, module, projection, getattr(module, part)
 
 
 def _rounded(x: Tensor) -> Tensor:

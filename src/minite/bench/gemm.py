@@ -107,5 +107,5 @@ def _torch(dtype: torch.dtype, x: Tensor, weight: Tensor) -> Product:
 
 def _fp8(fast_accumulation: bool, x: Tensor, weight: Tensor) -> Product:
     rows, one = x.to(torch.float8_e4m3fn), torch.ones((), device=x.device)
-    options = {"out_dtype": torch.bfloat16, "use_fast_accum": fast_accumulation}
+    options: dict = {"out_dtype": torch.bfloat16, "use_fast_accum": fast_accumulation}
     return weight.to(rows.dtype), lambda w: torch._scaled_mm(rows, w.T, one, one, **options)

@@ -40,7 +40,7 @@ class Model(PackedModule):
     """Qwen3, Qwen3-MoE, Qwen2 or Llama under a recipe. See `from_pretrained`.
 
     Attributes:
-        recompute: keep only each layer's input, and compute the rest again in the backward pass.
+        recompute: keep little of each layer, and compute the rest again in the backward pass.
         folder: where the model was read from, if anywhere.
     """
 
@@ -54,7 +54,7 @@ class Model(PackedModule):
         self.has_masters = masters
         self._recipe = Recipe.resolve(recipe)
         self._input_amax: dict[str, float] = {}
-        self._store: Any = None
+        self._store: Any
         self._tally: RoutingTally | None = None
         self._allocate(resolve_device(device))
         self._blocks: list[dict[str, list[int]]] = self._store.parameter_shapes()
@@ -375,7 +375,7 @@ def _has_static_scale(store: Any, name: str) -> bool:
 
 
 def _has_room_for_copies(config: ModelConfig, device: torch.device) -> bool:
-    """Whether to keep BF16 weights for the backward pass, or else to cast them each time."""
+    """Whether to keep BF16 weights and attention outputs for the backward pass."""
     if device.type != "cuda":
         return True
     attention = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim

@@ -31,8 +31,9 @@ def split_by_tokens(rollouts: Sequence[Rollout], max_tokens: int) -> list[list[R
 
     pieces: list[tuple[int, list[Rollout]]] = []
     for prompt, group in groups.items():
-        for size, piece in _pack([(len(r.tokens), [r]) for r in group], max_tokens - len(prompt)):
-            pieces.append((len(prompt) + size, piece))
+        shared = len(prompt) - 1  # Its last token is a row of each response, whose own last is not.
+        for size, piece in _pack([(len(r.tokens), [r]) for r in group], max_tokens - shared):
+            pieces.append((shared + size, piece))
     return [batch for _, batch in _pack(pieces, max_tokens)]
 
 
