@@ -10,7 +10,12 @@ W4A4 = "NVFP4"
 W4A16 = "W4A16_NVFP4"
 
 _NUMBERS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
-_GROUPED = _NUMBERS | {"strategy": "tensor_group", "symmetric": True}
+# Without `scale_dtype`, compressed-tensors leaves the block scales of activations unrounded.
+_GROUPED = _NUMBERS | {
+    "strategy": "tensor_group",
+    "symmetric": True,
+    "scale_dtype": "torch.float8_e4m3fn",
+}
 
 
 def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> dict[str, Any]:
