@@ -32,7 +32,7 @@ def compare_behaviour(
     @cache
     def inputs_seen() -> dict[str, float]:
         watched = load(model, "nvfp4,rule=max,activation_outer=static")
-        watched.calibrate([[*prompt, *answer] for prompt, answer in zip(*text, strict=True)])
+        watched.calibrate(text.sequences())
         return watched.input_amax
 
     text, exact = _probe(load(model, "bf16"))

@@ -64,7 +64,7 @@ def export(
     neither, the export is W4A16. For a run, `recipe` and `data` default to its own.
     """
     layout, source, target = find_layout(format), Source.find(model), Path(out).expanduser()
-    _check_target(target, source.folder, overwrite)
+    check_target(target, source.folder, overwrite)
     checkpoint = Checkpoint(source.folder)
     shapes = parameter_shapes(checkpoint.config)
     checkpoint.check(shapes)
@@ -110,7 +110,8 @@ def export(
     return {"out": str(target), "format": format, "bytes": num_bytes, "layers": layers}
 
 
-def _check_target(target: Path, source: Path, overwrite: bool) -> None:
+def check_target(target: Path, source: Path, overwrite: bool) -> None:
+    """Raises unless a model made from `source` may take the place of `target`."""
     if not target.exists():
         return
     if not target.is_dir():

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from minite.cli import analyze, bench, doctor, evaluate, export, gap, recipes, report, train
+from minite.cli import analyze, bench, doctor, evaluate, export, gap, levers, recipes, report, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +25,8 @@ app.command()(report.report)
 app.command()(export.export)
 app.command()(export.verify)
 app.command("eval")(evaluate.evaluate)
+app.command()(levers.sensitivity)
+app.command()(levers.distill)
 app.command()(bench.bench)
 app.command()(bench.profile)
 app.command()(doctor.doctor)

@@ -18,6 +18,9 @@ class Text(NamedTuple):
     prompts: Sequence[Sequence[int]]
     responses: Sequence[Sequence[int]]
 
+    def sequences(self) -> list[list[int]]:
+        return [[*prompt, *response] for prompt, response in zip(*self, strict=True)]
+
     def batches(self, max_tokens: int = _BATCH_TOKENS) -> Iterator["Text"]:
         start = size = 0
         for end, (prompt, response) in enumerate(zip(*self, strict=True)):
