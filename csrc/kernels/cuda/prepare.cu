@@ -7,7 +7,6 @@
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/hopper/async.cuh"
 #include "kernels/cuda/quantize_block.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace minite::cuda {
 namespace {
@@ -18,6 +17,15 @@ __device__ __forceinline__ float silu(float gate) {
   return gate * reciprocal_approx(1.0F + exp2_approx(gate * -kLog2E));
 }
 
+// How blocks divide rows. With few rows the wait for one row is all that counts.
+enum class Mode : uint8_t {
+  kWhole,     // a block takes a row
+  kCluster,   // the blocks of a cluster each take a part of a row
+  kQuarters,  // four blocks each run the step on the whole row, and quantise a quarter of it
+};
+
+constexpr int kQuarterThreads = 320;
+
 struct Exchange {
   ExactScales table;
   float squares[32];    // of each warp
@@ -25,18 +33,19 @@ struct Exchange {
   Barrier delivered;
 };
 
-// The blocks of a cluster share one row. A norm's row is never shared, and its threads follow from
-// k alone, which fixes the order of its sum.
-template <RowOp kOp, int kBlocks>
+// A norm's threads follow from k alone, which fixes the order of its sum.
+template <RowOp kOp, int kBlocks, Mode kMode>
 struct Row {
   const PrepareArgs& args;
   Exchange& exchange;
   const bool live;  // false in a rehearsal, which touches no global memory
   const int64_t row = blockIdx.x;
+  const unsigned part = kMode == Mode::kCluster ? blockIdx.y : 0;
+  const unsigned parts = kMode == Mode::kCluster ? gridDim.y : 1;
   Block16 values[kBlocks] = {};
 
   __device__ int column(int i) const {
-    return ((blockIdx.y * kBlocks + i) * blockDim.x + threadIdx.x) * kBlockSize;
+    return ((part * kBlocks + i) * blockDim.x + threadIdx.x) * kBlockSize;
   }
 
   __device__ bool inside(int i) const { return live && column(i) < args.k; }
@@ -48,7 +57,8 @@ struct Row {
   __device__ void store(Bf16* matrix) const {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      if (inside(i)) values[i].store(matrix + row * args.k + column(i));
+      if (inside(i) && (kMode != Mode::kQuarters || blockIdx.y == 0))
+        values[i].store(matrix + row * args.k + column(i));
     }
   }
 
@@ -110,18 +120,18 @@ struct Row {
     bits = __reduce_max_sync(kAllLanes, bits);
     const unsigned lane = threadIdx.x % 32;
     const unsigned warps = blockDim.x / 32;
-    uint32_t* slot = exchange.maxima + blockIdx.y * warps + threadIdx.x / 32;
-    if (gridDim.y == 1) {
+    uint32_t* slot = exchange.maxima + part * warps + threadIdx.x / 32;
+    if (parts == 1) {
       if (lane == 0) *slot = bits;
       __syncthreads();
     } else if (live) {
 #if __CUDA_ARCH__ >= 900
-      if (lane < gridDim.y) send(bits, lane, slot, exchange.delivered);
+      if (lane < parts) send(bits, lane, slot, exchange.delivered);
       exchange.delivered.wait(0);
 #endif
     }
-    return __uint_as_float(__reduce_max_sync(
-        kAllLanes, live && lane < gridDim.y * warps ? exchange.maxima[lane] : 0U));
+    return __uint_as_float(
+        __reduce_max_sync(kAllLanes, live && lane < parts * warps ? exchange.maxima[lane] : 0U));
   }
 
   __device__ void store_e4m3(int i, uint4 bytes) const {
@@ -136,16 +146,37 @@ struct Row {
     if (inside(i)) block.store(static_cast<Bf16*>(args.operand.data) + row * args.k + column(i));
   }
 
-  template <bool kUsual>
-  __device__ void quantize(Widened widened) const {
+  // Stores the row's multiplier, and returns the amax that it stands for.
+  __device__ float choose_amax(Rule rule, bool fp8) const {
     const float own = amax();
     const float used = live && args.amax != nullptr ? *args.amax : own;
-    const Rule rule = kUsual ? Rule::kFp8Exact : args.format.rule;
-    const bool fp8 = !kUsual && args.format.activations == NumberFormat::kFp8;
-    if (live && column(0) == 0) {
+    if (live && threadIdx.x == 0 && blockIdx.y == 0) {
       const float multiplier = fp8 ? fp8_multiplier(used) : outer_multiplier(rule, used);
       args.operand.multipliers[row] = own <= kFloatMax ? multiplier : own;
     }
+    return used;
+  }
+
+  __device__ void quantize_quarter() const {
+    __shared__ uint4 halves[2 * kQuarterThreads];
+    halves[2 * threadIdx.x] = values[0].half(0);
+    halves[2 * threadIdx.x + 1] = values[0].half(1);
+    const OuterScale outer = outer_scale(Rule::kFp8Exact, choose_amax(Rule::kFp8Exact, false));
+    const int word = blockIdx.y * blockDim.x + threadIdx.x;
+    const uint32_t bytes =
+        exchange.table.round_quarter(reinterpret_cast<const uint2*>(halves)[word], outer);
+    const int64_t words = ceil_div(args.k, 64) * 16;
+    if (!live || word >= words) return;
+    // The place that store_e4m3() gives it.
+    const int place = word / 16 * 16 + word % 4 * 4 + word / 4 % 4;
+    static_cast<uint32_t*>(args.operand.data)[row * words + place] = 4 * word < args.k ? bytes : 0;
+  }
+
+  template <bool kUsual>
+  __device__ void quantize(Widened widened) const {
+    const Rule rule = kUsual ? Rule::kFp8Exact : args.format.rule;
+    const bool fp8 = !kUsual && args.format.activations == NumberFormat::kFp8;
+    const float used = choose_amax(rule, fp8);
     const OuterScale outer = outer_scale(rule, used);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -168,15 +199,16 @@ struct Row {
 };
 
 // kUsual is the default recipe on Hopper, compiled apart so that it keeps to its registers.
-template <RowOp kOp, int kBlocks, bool kUsual, bool kRehearse = false>
+// With kRehearse, a dry run draws the code into the caches while the kernel before still runs.
+template <RowOp kOp, int kBlocks, bool kUsual, Mode kMode = Mode::kWhole, bool kRehearse = false>
 __global__ void __launch_bounds__(1024)
     prepare_kernel(const __grid_constant__ PrepareArgs args, Widened widened) {
   __shared__ Exchange exchange;
   release_dependents();
-  if (blockIdx.x >= args.rows) return;
   exchange.table.fill();
+  const bool quantised = args.format.activations != NumberFormat::kBf16;
 #if __CUDA_ARCH__ >= 900
-  if (gridDim.y > 1 && args.format.activations != NumberFormat::kBf16) {
+  if (kMode == Mode::kCluster && quantised) {
     if (threadIdx.x == 0) {
       exchange.delivered.init(1);
       exchange.delivered.arrive_expecting(gridDim.y * blockDim.x / 32 * sizeof(uint32_t));
@@ -185,49 +217,56 @@ __global__ void __launch_bounds__(1024)
     cluster_sync();
   }
 #endif
-  // While the kernel before it still runs, a rehearsal draws the code into the caches.
 #pragma unroll 1
   for (int pass = kRehearse ? 0 : 1; pass < 2; ++pass) {
-    Row<kOp, kBlocks> row{args, exchange, pass == 1};
+    Row<kOp, kBlocks, kMode> row{args, exchange, pass == 1};
     if constexpr (kOp == RowOp::kCopy) row.copy();
     if constexpr (kOp == RowOp::kNorm) row.norm();
     if constexpr (kOp == RowOp::kSwiGlu) row.swiglu();
     if (args.values != nullptr) row.store(args.values);
-    if (args.format.activations != NumberFormat::kBf16) row.template quantize<kUsual>(widened);
+    if constexpr (kMode == Mode::kQuarters) {
+      row.quantize_quarter();
+    } else if (quantised) {
+      row.template quantize<kUsual>(widened);
+    }
     if (pass == 0) __syncthreads();
   }
 }
 
-template <RowOp kOp, int kBlocks>
-void launch_prepare(const PrepareArgs& args, Widened widened, int64_t parts, Stream stream) {
-  const bool usual = args.format.activations == NumberFormat::kBf16 ||
-                     (args.format.activations == NumberFormat::kNvfp4 && widened == Widened::kE4M3);
-  const int spread = parts == 1 && args.rows <= 128 ? TUNE("SPREAD", 1) : 1;
-  const LaunchShape shape{.grid = dim3(ceil_div(args.rows, spread) * spread, parts),
-                          .block = dim3(32 * ceil_div(args.k, 32 * kBlockSize * kBlocks * parts)),
-                          .shared_bytes = args.rows <= 128 ? size_t(TUNE("PAD", 0)) * 1024 : 0,
-                          .cluster = dim3(spread, parts),
-                          .overlap = true};
-  auto* kernel = usual ? prepare_kernel<kOp, kBlocks, true> : prepare_kernel<kOp, kBlocks, false>;
-  if (usual && kBlocks == 1 && args.rows <= 128 && TUNE("REHEARSE", 1))
-    kernel = prepare_kernel<kOp, 1, true, true>;
-  launch("prepare", kernel, shape, stream, args, widened);
-}
-
 template <RowOp kOp>
 void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
-  const int64_t warps = ceil_div(args.k, 32 * kBlockSize);
-  // With few rows the wait for one row is all that counts, so several multiprocessors share it.
-  const int64_t parts = ceil_div(warps, 4);
-  if (kOp != RowOp::kNorm && parts >= TUNE("PARTS", 3) && parts <= kMaxCluster &&
-      compute_major() >= 9 && args.rows <= TUNE("SHARE", 16)) {
-    return launch_prepare<kOp, 1>(args, widened, parts, stream);
+  const int warps = static_cast<int>(ceil_div(args.k, 32 * kBlockSize));
+  if (warps > 64) {
+    throw std::invalid_argument("the GPU kernels take rows of at most 32768 values, got " +
+                                std::to_string(args.k) + "; run this layer on the CPU");
   }
-  if (warps <= (kOp == RowOp::kNorm ? 10 : args.rows <= 256 ? 32 : TUNE("WARPS", 6)))
-    return launch_prepare<kOp, 1>(args, widened, 1, stream);
-  if (warps <= 64) return launch_prepare<kOp, 2>(args, widened, 1, stream);
-  throw std::invalid_argument("the GPU kernels take rows of at most 32768 values, got " +
-                              std::to_string(args.k) + "; run this layer on the CPU");
+  const auto run = [&](auto* kernel, int block_warps, int blocks = 1, int cluster = 1) {
+    const LaunchShape shape{.grid = dim3(args.rows, blocks),
+                            .block = dim3(32 * block_warps),
+                            .cluster = dim3(1, cluster),
+                            .overlap = true};
+    launch("prepare", kernel, shape, stream, args, widened);
+  };
+  const bool exact = args.format.activations == NumberFormat::kNvfp4 && widened == Widened::kE4M3;
+  const bool usual = exact || args.format.activations == NumberFormat::kBf16;
+  const bool short_row = 32 * warps <= kQuarterThreads;
+  const bool few = usual && compute_major() >= 9 && args.rows <= 32;
+  if (few && exact && short_row && args.sum != args.x) {
+    return run(prepare_kernel<kOp, 1, true, Mode::kQuarters, true>, warps, 4);
+  }
+  if (few && short_row) return run(prepare_kernel<kOp, 1, true, Mode::kWhole, true>, warps);
+  if constexpr (kOp != RowOp::kNorm) {
+    if (few && warps <= 4 * kMaxCluster) {
+      const int parts = ceil_div(warps, 4);
+      return run(prepare_kernel<kOp, 1, true, Mode::kCluster, true>, ceil_div(warps, parts), parts,
+                 parts);
+    }
+  }
+  // A thread with two blocks has more loads in flight, and half the threads fit beside a GEMM.
+  if (short_row || (kOp != RowOp::kNorm && warps <= 32 && args.rows <= 256)) {
+    return run(usual ? prepare_kernel<kOp, 1, true> : prepare_kernel<kOp, 1, false>, warps);
+  }
+  run(usual ? prepare_kernel<kOp, 2, true> : prepare_kernel<kOp, 2, false>, ceil_div(warps, 2));
 }
 
 }  // namespace

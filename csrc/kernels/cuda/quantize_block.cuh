@@ -21,39 +21,74 @@ struct ExactScales {
     }
   }
 
-  // The magnitudes of code * block scale.
-  __device__ __forceinline__ Block16 round(const Block16& block, OuterScale outer) const {
-    const int first = fp8_exact_first_candidate(__uint_as_float(block.magnitude_bits()) *
-                                                (outer.encode * (1.0F / kE2M1Max)));
-    float magnitudes[kBlockSize];
+  // Rounds four magnitudes under one scale, and returns their squared error.
+  static __device__ __forceinline__ float round_run(const float* magnitudes, float reciprocal,
+                                                    float* codes) {
+    float error = 0;
 #pragma unroll
-    for (int i = 0; i < kBlockSize; ++i) magnitudes[i] = fabsf(block[i]) * outer.encode;
+    for (int i = 0; i < 4; ++i) {
+      const float scaled = magnitudes[i] * reciprocal;
+      codes[i] = round_e2m1_magnitude(scaled);
+      error = fmaf(scaled - codes[i], scaled - codes[i], error);
+    }
+    return error;
+  }
+
+  // Turns BF16 pairs into the magnitudes of code * block scale. They are a whole block, or a
+  // quarter of the one that four neighbouring lanes hold. `largest` is the block's
+  // magnitude_bits().
+  template <int kPairs>
+  __device__ __forceinline__ void round(uint32_t (&pairs)[kPairs], uint32_t largest,
+                                        OuterScale outer) const {
+    const int first =
+        fp8_exact_first_candidate(__uint_as_float(largest) * (outer.encode * (1.0F / kE2M1Max)));
+    float magnitudes[2 * kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      magnitudes[2 * i] = fabsf(low_bf16(pairs[i])) * outer.encode;
+      magnitudes[2 * i + 1] = fabsf(high_bf16(pairs[i])) * outer.encode;
+    }
     float least = 0;
     float scale = 0;
-    Block16 best;
 #pragma unroll
     for (int candidate = 0; candidate < 3; ++candidate) {
       const float2 entry = entries[first + candidate];
-      float codes[kBlockSize];
-      float runs[4] = {};
-#pragma unroll
-      for (int i = 0; i < kBlockSize; ++i) {
-        const float scaled = magnitudes[i] * entry.y;
-        codes[i] = round_e2m1_magnitude(scaled);
-        const float miss = scaled - codes[i];
-        runs[i / 4] = fmaf(miss, miss, runs[i / 4]);
+      float codes[2 * kPairs];
+      const auto run = [&](int i) { return round_run(magnitudes + 4 * i, entry.y, codes + 4 * i); };
+      float error = 0;
+      if constexpr (kPairs == 2) {
+        error = sum_lanes<4>(run(0));
+      } else {
+        error = (run(0) + run(1)) + (run(2) + run(3));
       }
-      const float error = ((runs[0] + runs[1]) + (runs[2] + runs[3])) * (entry.x * entry.x);
+      error *= entry.x * entry.x;
       if (candidate > 0 && !(error < least)) continue;
       least = error;
       scale = entry.x;
 #pragma unroll
-      for (int i = 0; i < kBlockSize / 2; ++i)
-        best.pairs[i] = pack_exact(codes[2 * i], codes[2 * i + 1]);
+      for (int i = 0; i < kPairs; ++i) pairs[i] = pack_exact(codes[2 * i], codes[2 * i + 1]);
     }
 #pragma unroll
-    for (uint32_t& pair : best.pairs) pair = multiply_bf16(pair, pack_exact(scale, scale));
-    return best;
+    for (uint32_t& pair : pairs) pair = multiply_bf16(pair, pack_exact(scale, scale));
+  }
+
+  __device__ __forceinline__ Block16 round(Block16 block, OuterScale outer) const {
+    round(block.pairs, block.magnitude_bits(), outer);
+    return block;
+  }
+
+  // The E4M3 bytes of code * block scale for a lane's quarter of a block.
+  __device__ __forceinline__ uint32_t round_quarter(uint2 four, OuterScale outer) const {
+    uint32_t largest = magnitude_bits({four.x, four.y, 0, 0});
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    uint32_t pairs[2] = {four.x, four.y};
+    round(pairs, largest, outer);
+    const auto narrow = [](uint32_t magnitudes, uint32_t signs) -> uint32_t {
+      const uint32_t pair = magnitudes | (signs & 0x80008000U);
+      return __nv_cvt_float2_to_fp8x2({low_bf16(pair), high_bf16(pair)}, __NV_SATFINITE, __NV_E4M3);
+    };
+    return __byte_perm(narrow(pairs[0], four.x), narrow(pairs[1], four.y), 0x5410);
   }
 };
 

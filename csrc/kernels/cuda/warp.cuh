@@ -75,7 +75,7 @@ __device__ __forceinline__ float sum_lanes(float value) {
 
 // Transposes an 8 x 8 matrix of 16-bit values, of which lane l holds pair l % 4 of row l / 4.
 __device__ __forceinline__ uint32_t transpose_8x8(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 

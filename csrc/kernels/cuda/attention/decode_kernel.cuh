@@ -16,6 +16,7 @@
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
 #include "kernels/cuda/hopper/async.cuh"
+#include "kernels/cuda/tune.h"
 
 namespace minite::cuda::decoding {
 
@@ -43,8 +44,10 @@ struct ScratchLayout {
 struct Params {
   DecodeArgs args;
   ScratchLayout scratch;
-  int group;         // query heads for each KV head
-  int teams;         // of a group
+  int group;  // query heads for each KV head
+  int teams;  // of a group
+  int split_tiles;
+  Reuse reuse;
   int least_splits;  // of a context, to fill the card
 };
 
@@ -69,10 +72,10 @@ struct Decode {
   const DecodeArgs& args = params.args;
   const int lane = threadIdx.x % 32;
   const int warp = threadIdx.x / 32;
-  const int64_t row = blockIdx.z;
+  const int64_t row = blockIdx.y;
   const int position = args.input.positions[row];
-  const int kv_head = blockIdx.y / params.teams;
-  const int first_in_group = blockIdx.y % params.teams * kTeamHeads;
+  const int kv_head = blockIdx.x / params.teams;
+  const int first_in_group = blockIdx.x % params.teams * kTeamHeads;
   const int first_head = kv_head * params.group + first_in_group;
   const int team_heads = min(kTeamHeads, params.group - first_in_group);
   const bool has_values = warp < kDim / 32;
@@ -80,9 +83,10 @@ struct Decode {
 
   const int all_tiles = position / kTileKeys + 1;
   const int all_chunks = chunks_before(all_tiles);
-  const unsigned splits = min(gridDim.x, max(params.least_splits, all_tiles / kSplitTiles));
-  const int first_chunk = chunks_before(min(blockIdx.x, splits) * all_tiles / splits);
-  const int end_chunk = chunks_before(min(blockIdx.x + 1, splits) * all_tiles / splits);
+  const unsigned splits =
+      min(gridDim.z, max(min(params.least_splits, all_chunks), all_tiles / params.split_tiles));
+  const int first_chunk = chunks_before(min(blockIdx.z, splits) * all_tiles / splits);
+  const int end_chunk = chunks_before(min(blockIdx.z + 1, splits) * all_tiles / splits);
   const int first_tile = first_tile_of(first_chunk);
   const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
 
@@ -111,7 +115,7 @@ struct Decode {
     if (page < 0) return full.arrive();
     full.arrive_expecting(sizeof(typename Tile::Page));
     load_bytes(memory.ring[turn % kStages].pages + lane % 2, piece(page, turn % 2 == 1),
-               sizeof(typename Tile::Page), full);
+               sizeof(typename Tile::Page), full, params.reuse);
   }
 
   // As load() without the copy engine: the whole block copies both pages.
@@ -272,7 +276,7 @@ struct Decode {
   __device__ __forceinline__ bool merge_saved() {
     __syncthreads();
     if (threadIdx.x == 0) {
-      int* counter = reinterpret_cast<int*>(scratch()) + blockIdx.y;
+      int* counter = reinterpret_cast<int*>(scratch()) + blockIdx.x;
       const int mine = end_chunk - first_chunk;
       int before = 0;
       asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
@@ -311,7 +315,7 @@ struct Decode {
 
   __device__ __forceinline__ void run() {
     if (position < 0) {
-      if (blockIdx.x > 0) return;
+      if (blockIdx.z > 0) return;
       wait_for_inputs();
       return store({});
     }
@@ -358,11 +362,18 @@ void decode_with(const DecodeArgs& args, Stream stream) {
   const int to_fill =
       static_cast<int>(kResident * multiprocessors() / (args.input.rows * shape.kv_heads * teams));
   const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
-  const int splits = std::min(std::max(least_splits, tiles / kSplitTiles), kMaxSplits);
-  const Params params{args, ScratchLayout(shape, args.max_pages), group, teams, least_splits};
+  const int splits =
+      std::min(std::max(least_splits, tiles / TUNE("SPLIT", kSplitTiles)), kMaxSplits);
+  const Params params{args,
+                      ScratchLayout(shape, args.max_pages),
+                      group,
+                      teams,
+                      TUNE("SPLIT", kSplitTiles),
+                      TUNE("KV", 1) ? Reuse::kNone : Reuse::kLikely,
+                      least_splits};
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
     using Kernel = Decode<kFormat, kDim, kBulk>;
-    const LaunchShape grid{.grid = dim3(splits, shape.kv_heads * teams, args.input.rows),
+    const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
                            .block = kThreads,
                            .shared_bytes = sizeof(typename Kernel::Memory),
                            .overlap = true};

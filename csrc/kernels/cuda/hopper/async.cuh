@@ -117,17 +117,29 @@ struct RingPosition {
   }
 };
 
+// Whether what a copy reads is read again soon. If not, it leaves the L2 cache first, and spares
+// the activations and the kernels' own code.
+enum class Reuse : uint8_t { kLikely, kNone };
+
+__device__ __forceinline__ uint64_t cache_policy(Reuse reuse) {
+  uint64_t usual = 0;
+  uint64_t brief = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(brief));
+  return reuse == Reuse::kNone ? brief : usual;
+}
+
 __device__ __forceinline__ void copy_word(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
 
 __device__ __forceinline__ void load_bytes(void* shared, const void* global, uint32_t bytes,
-                                           Barrier& barrier) {
+                                           Barrier& barrier, Reuse reuse) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy(reuse))
       : "memory");
 }
 
@@ -161,11 +173,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 
 // `column` counts the map's elements. What lies outside the matrix arrives as zeros.
 __device__ __forceinline__ void load_tile(void* shared, const CUtensorMap& map, int row, int column,
-                                          Barrier& barrier) {
+                                          Barrier& barrier, Reuse reuse = Reuse::kLikely) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "l"(cache_policy(reuse))
       : "memory");
 }
 

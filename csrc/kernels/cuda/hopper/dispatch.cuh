@@ -9,8 +9,7 @@ namespace minite::cuda {
 // The time of a tiled GEMM, in tokens: rounds of tiles, each with a fixed cost beside its width.
 template <int kTokens>
 int tiled_cost(const GemmArgs& args) {
-  return ceil_div(BandOrder<kTokens>(args).most_tiles(), multiprocessors() / 2) *
-         (kTokens + TUNE("FIXED", 32));
+  return ceil_div(BandOrder<kTokens>(args).most_tiles(), multiprocessors() / 2) * (kTokens + 32);
 }
 
 template <typename Weights>
@@ -18,7 +17,7 @@ void many_tokens(const GemmArgs& args, const Segments& segments, Stream stream) 
   constexpr bool kWidestSegmented = sizeof(typename Weights::Partial) == 4;
   const int cost_128 = tiled_cost<128>(args);
   const int cost_192 = tiled_cost<192>(args);
-  if (tiled_cost<256>(args) <= std::min(cost_128, cost_192) && TUNE("WIDE", 1)) {
+  if (tiled_cost<256>(args) <= std::min(cost_128, cost_192)) {
     if (segments.count == 1) return tiled_gemm<Weights, false>(args, BandOrder<256>(args), stream);
     if constexpr (kWidestSegmented)
       return tiled_gemm<Weights, true>(args, BandOrder<256>(args), stream);
@@ -34,16 +33,19 @@ template <typename Weights, int kTokens>
 void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
   const int64_t blocks =
       ceil_div(args.n, 2 * kWarpgroupFeatures) * segments.count * ceil_div(args.rows, kTokens);
-  // Half a multiprocessor's shared memory lets the next GEMM load its weights beside this one.
-  const int budget = TUNE("BUDGET", kTokens <= 32 ? 110 : 200) * 1024;
-  if (blocks > multiprocessors() && segments.count == 1 && TUNE("THREE", 1))
-    return split_gemm<Weights, kTokens, 3>(args, TUNE("BUDGET3", budget / 1024) * 1024, stream);
+  const int budget = (kTokens <= 16 && Weights::kElementBytes == 1
+                          ? TUNE("BUDGET", 150)
+                          : TUNE("BIG", kTokens <= 64 && Weights::kElementBytes == 1 ? 170 : 200)) *
+                     1024;
+  if (blocks > multiprocessors() && segments.count == 1)
+    return split_gemm<Weights, kTokens, 3>(args, budget, stream);
   split_gemm<Weights, kTokens, 2>(args, budget, stream);
 }
 
 template <typename Weights>
 void dispatch_gemm(const GemmArgs& args, Stream stream) {
   const Segments segments(args.n, Weights(args, 1));
+  if (args.n % 4 != 0) return split_gemm<Weights, 64, 2, false>(args, 200 * 1024, stream);
   if (args.rows <= 8) return few_tokens<Weights, 8>(args, segments, stream);
   if (args.rows <= 16) return few_tokens<Weights, 16>(args, segments, stream);
   if (args.rows <= 32) return few_tokens<Weights, 32>(args, segments, stream);
@@ -61,7 +63,7 @@ template <typename Weights>
 void dispatch_grouped_gemm(const GroupedGemmArgs& args, Stream stream) {
   const int64_t mean_rows = args.gemm.rows / args.num_experts;
   if (mean_rows <= 24) return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<32>(args), stream);
-  if (mean_rows <= TUNE("MEAN", 128))
+  if (mean_rows <= 128)
     return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<128>(args), stream);
   tiled_gemm<Weights, false>(args.gemm, ExpertOrder<256>(args), stream);
 }

@@ -27,8 +27,7 @@ struct Segments {
   template <typename Weights>
   Segments(int64_t n, const Weights& weights) : steps(weights.steps) {
     // A narrow weight is cut until about a hundred blocks share it, a block to a multiprocessor.
-    const int for_blocks =
-        std::min<int>(TUNE("BLOCKS", 100) / ceil_div(n, 2 * kWarpgroupFeatures), steps / 4);
+    const int for_blocks = std::min<int>(100 / ceil_div(n, 2 * kWarpgroupFeatures), steps / 4);
     count =
         std::clamp(std::max(for_blocks, ceil_div(steps, Weights::kLongestSum)), 1, kMaxSegments);
   }
@@ -100,9 +99,9 @@ struct PackedWeights {
 
   // A tile past the last feature reads the last one; its results are never stored.
   __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
-                                       Barrier& full) const {
+                                       Barrier& full, Reuse reuse) const {
     const int64_t row = expert * (last_feature_tile + 1) + min(feature_tile, last_feature_tile);
-    load_bytes(&tile, tiles + row * steps + step, sizeof(Tile), full);
+    load_bytes(&tile, tiles + row * steps + step, sizeof(Tile), full, reuse);
   }
 
   // A word holds eight magnitudes in its nibbles. The spare bits hold the signs, placed where the
@@ -188,9 +187,9 @@ struct DenseWeights {
   static int64_t operand_columns(int64_t k) { return k; }
 
   __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
-                                       Barrier& full) const {
+                                       Barrier& full, Reuse reuse) const {
     load_tile(&tile, map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements,
-              full);
+              full, reuse);
   }
 
   template <int kTokens, typename Done>

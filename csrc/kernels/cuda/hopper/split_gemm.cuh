@@ -9,12 +9,14 @@
 
 namespace minite::cuda {
 
-template <typename Weights, int kTokens, int kWarpgroups>
+// kAligned says that n is a multiple of 4.
+template <typename Weights, int kTokens, int kWarpgroups, bool kAligned>
 struct SplitGemm {
   static constexpr int kFeatures = kWarpgroups * kWarpgroupFeatures;
   static constexpr int kMultipliers = kWarpgroups * kWarpgroupThreads;
   static constexpr int kThreads = kMultipliers + 32;  // the last warp loads
-  static constexpr int kLeastResident = kTokens * kWarpgroups > 128 ? 1 : 2;
+  // Few enough to leave room for the kernels before and after, which wait beside this one.
+  static constexpr int kRegisters = kTokens <= 32 ? 64 : kTokens <= 64 ? 80 : 120;
   static constexpr int kMaxStages = 16;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + kWarpgroups * sizeof(typename Weights::Tile);
@@ -48,6 +50,8 @@ struct SplitGemm {
     GemmArgs args;
     Segments segments;
     int stages;
+    int early_stages;
+    Reuse reuse;
   };
 
   const Params& params;
@@ -81,7 +85,7 @@ struct SplitGemm {
 #pragma unroll
     for (int i = 0; i < kWarpgroups; ++i) {
       params.weights.load(weight_tile(stage, i), 0, blockIdx.y * kWarpgroups + i, first_step + step,
-                          header.full[stage]);
+                          header.full[stage], params.reuse);
     }
   }
 
@@ -105,13 +109,15 @@ struct SplitGemm {
   // The first stages go out one to a lane; lane 0 then refills them as they empty.
   __device__ void load() const {
     const int ahead = min(steps, params.stages);
-    if (lane < ahead) load_weights(lane, lane);
+    const int early = min(ahead, params.early_stages);
+    if (lane < early) load_weights(lane, lane);
     if (lane == 0) prefetch_map(params.tokens);
     const int own_pieces = (kMultipliers / 32 * warp_pieces + segments - 1 - segment) / segments;
     if (segments > 1) cluster_wait();
     wait_for_inputs();
     if (lane < ahead) load_tokens(lane, lane);
     load_token_multipliers();
+    if (lane >= early && lane < ahead) load_weights(lane, lane);
     header.delivered.await_copied_words();
     __syncwarp();
     if (lane != 0) return;
@@ -167,7 +173,8 @@ struct SplitGemm {
     return result;
   }
 
-  __device__ void store(const Writer& writer, int piece, float2 upper, float2 lower) const {
+  // The four features that this thread stores of a piece.
+  __device__ uint2 finish_piece(const Writer& writer, int piece, float2 upper, float2 lower) const {
     const float2 scale =
         reinterpret_cast<const float2*>(header.token_multipliers)[4 * piece + lane % 4];
     const auto features = [&](float2 sums, int i) {
@@ -179,16 +186,23 @@ struct SplitGemm {
     const uint32_t high = features(lower, 1);
     const bool odd = lane % 2 == 1;
     const uint32_t taken = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-    const uint2 four = odd ? uint2{taken, high} : uint2{low, taken};
-    if (8 * piece + lane / 4 >= tokens || writer.features <= 0) return;
+    return odd ? uint2{taken, high} : uint2{low, taken};
+  }
+
+  // It does not branch, so that the pieces of a warp overlap.
+  __device__ void store(const Writer& writer, int piece, uint2 four) const {
+    const int features = 8 * piece + lane / 4 < tokens ? writer.features : 0;
     Bf16* out = writer.out + 8 * piece * writer.n;
-    if (writer.n % 4 == 0) {
-      *reinterpret_cast<uint2*>(out) = four;
-      return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < min(4, writer.features); ++i) {
-      out[i] = {static_cast<uint16_t>((i < 2 ? four.x : four.y) >> (16 * (i % 2)))};
+    if constexpr (kAligned) {
+      asm volatile(
+          "{ .reg .pred p; setp.gt.s32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(out),
+          "r"(four.x), "r"(four.y), "r"(features));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i < features)
+          out[i] = {static_cast<uint16_t>((i < 2 ? four.x : four.y) >> (16 * (i % 2)))};
+      }
     }
   }
 
@@ -199,7 +213,9 @@ struct SplitGemm {
     header.delivered.wait(0);
 #pragma unroll
     for (int i = 0; i < kTokens / 8; ++i) {
-      store(mine, i, {sums[4 * i], sums[4 * i + 1]}, {sums[4 * i + 2], sums[4 * i + 3]});
+      store(mine, i,
+            finish_piece(mine, i, {sums[4 * i], sums[4 * i + 1]},
+                         {sums[4 * i + 2], sums[4 * i + 3]}));
     }
   }
 
@@ -231,7 +247,8 @@ struct SplitGemm {
         total.upper.add(next.upper);
         total.lower.add(next.lower);
       }
-      store(mine, own_piece, total.upper.value(), total.lower.value());
+      store(mine, own_piece,
+            finish_piece(mine, own_piece, total.upper.value(), total.lower.value()));
     }
   }
 
@@ -253,27 +270,38 @@ struct SplitGemm {
 };
 
 template <typename Gemm>
-__global__ void __launch_bounds__(Gemm::kThreads, Gemm::kLeastResident)
+__global__ void __maxnreg__(Gemm::kRegisters)
     split_gemm_kernel(const __grid_constant__ typename Gemm::Params params) {
   Gemm{params, block_memory<typename Gemm::Header>()}.run();
 }
 
+// Two blocks never share a multiprocessor. Blocks start early, wherever there is room, and would
+// otherwise crowd onto those that the kernel before left idle, and take twice as long there.
+inline constexpr int kOverHalfMemory = 114 * 1024;
+
 // A block spends about `budget` bytes of shared memory.
-template <typename Weights, int kTokens, int kWarpgroups>
+template <typename Weights, int kTokens, int kWarpgroups, bool kAligned = true>
 void split_gemm(const GemmArgs& args, int budget, Stream stream) {
-  using Gemm = SplitGemm<Weights, kTokens, kWarpgroups>;
+  using Gemm = SplitGemm<Weights, kTokens, kWarpgroups, kAligned>;
   const Weights weights(args, 1);
   const Segments segments(args.n, weights);
   const int fixed = sizeof(typename Gemm::Header) + Gemm::inbox_bytes(segments.count);
   const int stages = std::clamp(
       std::min((budget - fixed) / Gemm::kStageBytes, ceil_div(segments.steps, segments.count)), 2,
       Gemm::kMaxStages);
-  const typename Gemm::Params params{token_map<Weights>(args, kTokens), weights, args, segments,
-                                     stages};
+  const typename Gemm::Params params{
+      token_map<Weights>(args, kTokens),
+      weights,
+      args,
+      segments,
+      stages,
+      TUNE("EARLY", 8),
+      TUNE("W", 1) && args.rows <= kTokens ? Reuse::kNone : Reuse::kLikely};
   const LaunchShape shape{
       .grid = dim3(segments.count, ceil_div(args.n, Gemm::kFeatures), ceil_div(args.rows, kTokens)),
       .block = Gemm::kThreads,
-      .shared_bytes = static_cast<size_t>(fixed + stages * Gemm::kStageBytes),
+      .shared_bytes =
+          static_cast<size_t>(std::max(fixed + stages * Gemm::kStageBytes, kOverHalfMemory)),
       .cluster = dim3(segments.count),
       .overlap = true};
   launch("split_gemm", split_gemm_kernel<Gemm>, shape, stream, params);

@@ -12,13 +12,16 @@ namespace minite::cuda {
 template <typename Weights, typename Order, bool kSegmented>
 struct TiledGemm {
   static constexpr int kTokens = Order::kTokens;
-  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kNarrowTokens = 64;  // an expert's short last tile multiplies only these
+  // With few tokens, widening the weights takes the time, and needs more warps to hide its waits.
+  static constexpr int kResident = kTokens < kNarrowTokens && Weights::kElementBytes == 1 ? 2 : 1;
+  static constexpr Reuse kReuse = kTokens < kNarrowTokens ? Reuse::kNone : Reuse::kLikely;
+  static constexpr int kThreads = 2 * kWarpgroupThreads + (kResident == 1 ? kWarpgroupThreads : 32);
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + 2 * sizeof(typename Weights::Tile);
-  static constexpr int kStages = 192 * 1024 / kStageBytes;
+  static constexpr int kStages = 192 * 1024 / kResident / kStageBytes;
   static constexpr int kStoreTokens = 32;
-  static constexpr int kStoreBuffers = 4;
-  static constexpr int kNarrowTokens = 64;  // an expert's short last tile multiplies only these
+  static constexpr int kStoreBuffers = 4 / kResident;
 
   struct Memory {
     uint8_t tokens[kStages][kTokenBytes];
@@ -56,9 +59,9 @@ struct TiledGemm {
                            tile.first_token + half * kTokens / 2, step * Weights::kStepElements,
                            full);
         params.weights.load(memory.weights[ring.stage][0], tile.expert, tile.feature_tile, step,
-                            full);
+                            full, kReuse);
         params.weights.load(memory.weights[ring.stage][1], tile.expert, tile.feature_tile + 1, step,
-                            full);
+                            full, kReuse);
       }
     }
   }
@@ -240,12 +243,12 @@ struct TiledGemm {
     if (kTokens <= kNarrowTokens) release_dependents();
     const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
     if (warpgroup == 2) {
-      keep_few_registers();
+      if (kResident == 1) keep_few_registers();
       if (thread % kWarpgroupThreads == 0) load();
       __syncwarp();
       cluster_leave();
     } else {
-      take_many_registers();
+      if (kResident == 1) take_many_registers();
       multiply(warpgroup);
       cluster_leave();
     }
@@ -253,7 +256,7 @@ struct TiledGemm {
 };
 
 template <typename Gemm>
-__global__ void __launch_bounds__(Gemm::kThreads, 1)
+__global__ void __launch_bounds__(Gemm::kThreads, Gemm::kResident)
     tiled_gemm_kernel(const __grid_constant__ typename Gemm::Params params) {
   Gemm{params, block_memory<typename Gemm::Memory>()}.run();
 }
@@ -262,7 +265,7 @@ __global__ void __launch_bounds__(Gemm::kThreads, 1)
 template <typename Weights, bool kSegmented, typename Order>
 void tiled_gemm(const GemmArgs& args, const Order& order, Stream stream) {
   using Gemm = TiledGemm<Weights, Order, kSegmented>;
-  static_assert(sizeof(typename Gemm::Memory) <= 227 * 1024);
+  static_assert((sizeof(typename Gemm::Memory) + 1024) * Gemm::kResident <= 228 * 1024);
   const Weights weights(args, order.experts);
   const typename Gemm::Params params{token_map<Weights>(args, Order::kTokens / 2),
                                      tile_map(args.out, 2, args.rows, args.n, Gemm::kStoreTokens),
@@ -270,7 +273,7 @@ void tiled_gemm(const GemmArgs& args, const Order& order, Stream stream) {
                                      args,
                                      Segments(args.n, weights),
                                      order};
-  const int pairs = std::min(order.most_tiles(), multiprocessors() / 2);
+  const int pairs = std::min(order.most_tiles(), Gemm::kResident * multiprocessors() / 2);
   const LaunchShape shape{.grid = dim3(2 * pairs),
                           .block = Gemm::kThreads,
                           .shared_bytes = sizeof(typename Gemm::Memory),
