@@ -15,7 +15,7 @@ configure := $(bin)/cmake -S . --log-level=WARNING -DPython_EXECUTABLE=$(bin)/py
 sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all -O1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build configure demo test test-cpp test-python lint tidy format clean
+.PHONY: build configure demo test test-cpp test-arm test-python lint tidy format clean
 
 build: configure
 	$(bin)/cmake --build build/release --parallel $(JOBS)
@@ -33,6 +33,13 @@ test-cpp: $(installed)
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(sanitizers)"
 	$(bin)/cmake --build build/sanitize --parallel $(JOBS) --target minite_tests
 	build/sanitize/minite_tests --gtest_brief=1
+
+# The kernel tests for 64-bit Arm, emulated. Needs g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(installed)
+	$(configure) -B build/arm -DMINITE_CUDA=OFF -DMINITE_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(bin)/cmake --build build/arm --parallel $(JOBS) --target minite_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/minite_tests --gtest_brief=1
 
 test-python: build
 	$(bin)/pytest

@@ -1,5 +1,11 @@
 # GoogleTest programs for the parts that need no torch.
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  set(MINITE_GTEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's source, for the target")
+  add_subdirectory(${MINITE_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -w -O0)
+else()
+  find_package(GTest REQUIRED)
+endif()
 enable_testing()
 file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
 add_executable(minite_tests ${test_sources} csrc/sampler/scheduler.cpp)
