@@ -11,6 +11,7 @@ from torch import Tensor
 from minite.objective import LossOptions, gap_statistics, kl_penalty, loss_normalizers, policy_loss
 from minite.training.batches import MicroBatch, Rollout, split_by_tokens
 from minite.training.clock import timed
+from minite.training.heap import keep_freed_memory
 from minite.training.optimizer import ClippedAdamW, OptimOptions
 
 
@@ -50,6 +51,8 @@ class Learner:
         self._updates_per_rollout = updates_per_rollout
         self._reference = reference
         self._kl_weight = kl_weight
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
     def update(
         self, rollouts: Sequence[Rollout], tail_threshold: float | None = None
