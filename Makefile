@@ -15,7 +15,7 @@ configure := $(bin)/cmake -S . --log-level=WARNING -DPython_EXECUTABLE=$(bin)/py
 sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all -O1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build configure demo test test-cpp test-arm test-python lint tidy format clean
+.PHONY: build configure demo test test-cpp test-arm test-python test-verl lint tidy format clean
 
 build: configure
 	$(bin)/cmake --build build/release --parallel $(JOBS)
@@ -43,6 +43,13 @@ test-arm: $(installed)
 
 test-python: build
 	$(bin)/pytest
+
+# verl holds transformers back, so it gets an environment of its own.
+test-verl: build
+	$(bin)/uv venv --quiet --allow-existing --python $(bin)/python build/verl
+	UV_SYSTEM_CERTS=1 $(bin)/uv pip install --quiet --python build/verl/bin/python \
+		--requirements pyproject.toml --extra verl pytest
+	PYTHONPATH=src build/verl/bin/pytest tests/test_verl.py
 
 cpp_files = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 

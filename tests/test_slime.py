@@ -1,0 +1,102 @@
+"""The slime adapter. slime cannot be installed from PyPI, so stand-ins follow its contract."""
+
+import importlib
+import sys
+from argparse import Namespace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+import minite
+
+LENGTHS = [150, 3, 70, 129, 20, 64, 1, 90]
+MICRO_BATCHES = [[5, 0], [2], [7, 6], [1, 3], [4]]
+UPDATES = [MICRO_BATCHES[:3], MICRO_BATCHES[3:]]
+
+
+@pytest.fixture
+def adapter(monkeypatch):
+    def score(logits, *, response_lengths, **_):
+        rows = list(logits.split(response_lengths))
+        return None, {"log_probs": rows, "entropy": rows}
+
+    mpu = SimpleNamespace(is_pipeline_last_stage=lambda: True, get_data_parallel_group=lambda: None)
+    loss = SimpleNamespace(
+        get_log_probs_and_entropy=score, get_rollout_top_p_logprob_kwargs=lambda *_: {}
+    )
+    monkeypatch.setitem(sys.modules, "megatron.core", SimpleNamespace(mpu=mpu))
+    monkeypatch.setitem(sys.modules, "slime.backends.megatron_utils.loss", loss)
+    yield importlib.import_module("minite.adapters.slime")
+    del sys.modules["minite.adapters.slime"]
+
+
+def flags(**changes):
+    off = ("use_rollout_logprobs", "use_tis", "use_kl_loss", "use_opsm", "entropy_coef")
+    values = {
+        "context_parallel_size": 1,
+        "advantage_estimator": "grpo",
+        "calculate_per_token_loss": True,
+    }
+    return Namespace(**dict.fromkeys(off, 0) | values | changes, eps_clip=0.2, eps_clip_high=0.28)
+
+
+def rollout_data():
+    old = [-3 - torch.rand(n) for n in LENGTHS]
+    return {
+        "log_probs": old,
+        "rollout_log_probs": [row + 0.7 + torch.randn_like(row) for row in old],
+        "advantages": [torch.full((n,), i % 3 - 0.8) for i, n in enumerate(LENGTHS)],
+        "loss_masks": [(torch.rand(n) < 0.9).int() * (n > 1) for n in LENGTHS],
+        "response_lengths": LENGTHS,
+        "total_lengths": LENGTHS,
+        "unconcat_tokens": LENGTHS,
+    }
+
+
+def select(data, samples):
+    return {key: [rows[i] for i in samples] for key, rows in data.items()}
+
+
+@pytest.mark.parametrize("correction", ["triage", "icepop"])
+def test_micro_batches_give_each_updates_loss_and_gradient(adapter, correction):
+    args, data = flags(minite_loss={"correction": correction}), rollout_data()
+    schedule = {"micro_batch_indices": MICRO_BATCHES, "num_microbatches": [3, 2]}
+    adapter.prepare(args, 0, data | schedule)
+    data["live"] = [
+        (row + 0.2 * torch.randn_like(row)).requires_grad_() for row in data["log_probs"]
+    ]
+    for update in UPDATES:
+        batches = [select(data, samples) for samples in update]
+        total = sum(adapter.loss(args, b, torch.cat(b["live"]), torch.sum)[0] for b in batches)
+        whole = select(data, [i for samples in update for i in samples])
+        actual = total / sum(mask.sum().clamp_min(1) for mask in whole["loss_masks"])
+        keys = ("live", "log_probs", "rollout_log_probs", "advantages", "loss_masks")
+        live, old, sampled, advantages, mask = (pad_sequence(whole[k], True) for k in keys)
+        expected = minite.policy_loss(live, old, sampled, advantages[:, 0], mask, correction).loss
+        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(loss, whole["live"]) for loss in (actual, expected)),
+            rtol=1e-5,
+            atol=1e-9,
+        )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"context_parallel_size": 2}, "--context-parallel-size"),
+        ({"calculate_per_token_loss": False}, "--calculate-per-token-loss"),
+        ({"minite_loss": {"corection": "tis"}}, "Did you mean 'correction'"),
+        ({}, "0.3.1"),
+    ],
+)
+def test_what_the_loss_cannot_serve_is_refused(adapter, changes, message):
+    with pytest.raises(minite.InputError, match=message):
+        adapter.prepare(flags(**changes), 0, rollout_data())
+
+
+def test_the_loss_names_the_flag_that_prepares_it(adapter):
+    with pytest.raises(minite.InputError, match="--rollout-data-postprocess-path"):
+        adapter.loss(flags(), rollout_data(), torch.zeros(1), torch.sum)
