@@ -15,7 +15,7 @@ configure := $(bin)/cmake -S . --log-level=WARNING -DPython_EXECUTABLE=$(bin)/py
 sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all -O1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build configure demo test test-cpp test-python lint tidy format clean
+.PHONY: build configure demo test test-cpp test-arm test-python test-verl lint tidy format clean
 
 build: configure
 	$(bin)/cmake --build build/release --parallel $(JOBS)
@@ -34,8 +34,22 @@ test-cpp: $(installed)
 	$(bin)/cmake --build build/sanitize --parallel $(JOBS) --target minite_tests
 	build/sanitize/minite_tests --gtest_brief=1
 
+# The kernel tests for 64-bit Arm, emulated. Needs g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(installed)
+	$(configure) -B build/arm -DMINITE_CUDA=OFF -DMINITE_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(bin)/cmake --build build/arm --parallel $(JOBS) --target minite_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/minite_tests --gtest_brief=1
+
 test-python: build
 	$(bin)/pytest
+
+# verl holds transformers back, so it gets an environment of its own.
+test-verl: build
+	$(bin)/uv venv --quiet --allow-existing --python $(bin)/python build/verl
+	UV_SYSTEM_CERTS=1 $(bin)/uv pip install --quiet --python build/verl/bin/python \
+		--requirements pyproject.toml --extra verl pytest
+	PYTHONPATH=src build/verl/bin/pytest tests/test_verl.py
 
 cpp_files = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
