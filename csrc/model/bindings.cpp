@@ -14,7 +14,7 @@ using Numbers = c10::Dict<std::string, int64_t>;
 
 Store create_store(const Numbers& sizes, const std::vector<int64_t>& sparse_layers, double epsilon,
                    const std::vector<TextFields>& recipe, const at::Tensor& rope, bool trainable,
-                   bool cache_copies) {
+                   bool sharded, bool roomy) {
   const auto size = [&](const char* name) {
     const int64_t value = sizes.at(name);
     TORCH_CHECK_VALUE(value > 0 && value <= INT32_MAX, name, " must be positive, got ", value);
@@ -37,9 +37,9 @@ Store create_store(const Numbers& sizes, const std::vector<int64_t>& sparse_laye
       .sparse_layers = sparse_layers,
       .router = {sizes.at("num_experts"), sizes.at("top_k"), flag("normalize_top_k")},
       .expert_intermediate = sizes.at("expert_size")};
-  const Copies copies = cache_copies ? Copies::kAll : Copies::kNeeded;
-  return c10::make_intrusive<PackedStore>(config, read_recipe(recipe), rope,
-                                          trainable ? copies : Copies::kNone);
+  const Copies cached = roomy ? Copies::kAll : Copies::kNeeded;
+  const Copies copies = !trainable ? Copies::kNone : sharded ? Copies::kFromMasters : cached;
+  return c10::make_intrusive<PackedStore>(config, read_recipe(recipe), rope, copies, roomy);
 }
 
 // Each block's parameters in the order that `pack` takes them, with their shapes.
@@ -52,6 +52,20 @@ std::vector<c10::Dict<std::string, std::vector<int64_t>>> parameter_shapes(const
     }
   }
   return blocks;
+}
+
+// For each slot of a block: its parameters, and its policy if it is a linear layer. A slot that
+// another one fills has neither.
+std::vector<std::tuple<std::vector<std::string>, TextFields>> slots(const Store& store,
+                                                                    int64_t block) {
+  std::vector<std::tuple<std::vector<std::string>, TextFields>> found;
+  for (const Slot& slot : store->blocks().at(block)) {
+    auto& [names, policy] = found.emplace_back();
+    if (slot.borrowed) continue;
+    for (const ParameterSpec& part : slot.parts) names.push_back(part.name);
+    if (slot.linear != nullptr) policy = to_text_fields(fields_of(slot.linear->policy));
+  }
+  return found;
 }
 
 // For each linear layer: its policy, the back end that runs it, and on what units.
@@ -143,6 +157,7 @@ void define_store_class() {
       .def("pack", [](const Store& store, int64_t block,
                       const Tensors& parameters) { store->pack(block, parameters); })
       .def("load", &PackedStore::load)
+      .def("slots", [](const Store& store, int64_t block) { return slots(store, block); })
       .def("version", &PackedStore::version)
       .def("linear_layers", [](const Store& store) { return linear_layers(store); })
       .def("memory", [](const Store& store) { return memory(store); })

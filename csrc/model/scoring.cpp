@@ -121,7 +121,7 @@ void ScoringPass::check_stream(const Hidden& input) const {
 
 bool ScoringPass::enter(int64_t block, const Hidden& input, const Masters& masters) const {
   check_stream(input);
-  if (store_->trainable()) store_->check(block, masters);
+  if (batch_->for_backward) store_->check(block, masters);
   return batch_->for_backward && needs_gradient(input.x, masters);
 }
 

@@ -27,8 +27,8 @@ void write_codes(const Checker& check, const Linear& linear, const std::vector<a
 }  // namespace
 
 PackedStore::PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
-                         Copies copies)
-    : copies_(copies) {
+                         Copies copies, bool roomy)
+    : copies_(copies), roomy_(roomy) {
   const c10::InferenceMode ordinary_tensors(false);  // later syncs write to them
   const OpScope scope(rope.device());
   decoder_.config = config;
@@ -89,7 +89,8 @@ void PackedStore::pack(int64_t block, std::span<const at::Tensor> parameters) {
 
 void PackedStore::load(int64_t block, const c10::Dict<std::string, at::Tensor>& plain,
                        const c10::Dict<std::string, std::vector<at::Tensor>>& ready) {
-  TORCH_CHECK_VALUE(!trainable(), "a trainable model must be packed from its masters");
+  TORCH_CHECK_VALUE(copies_ == Copies::kNone || copies_ == Copies::kFromMasters,
+                    "a model with backward copies must be packed from its masters");
   const OpScope scope(decoder_.engine.device);
   ++version_;
   for (const Slot& slot : blocks_.at(block)) {

@@ -13,7 +13,7 @@ class PackedStore : public torch::CustomClassHolder {
  public:
   // Allocates on the device of `rope`. Nothing is usable until every block is packed.
   PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
-              Copies copies);
+              Copies copies, bool roomy);
 
   // Its tensors keep their addresses for the store's lifetime, so captured graphs stay valid.
   // Raises if a block was never packed, or static activation scales were never calibrated.
@@ -25,12 +25,12 @@ class PackedStore : public torch::CustomClassHolder {
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
   [[nodiscard]] bool trainable() const { return copies_ != Copies::kNone; }
   // Whether the learner may trade memory for time.
-  [[nodiscard]] bool roomy() const { return copies_ == Copies::kAll; }
+  [[nodiscard]] bool roomy() const { return roomy_; }
 
   // Checks a block's parameters, given in the order of its slots.
   void check(int64_t block, std::span<const at::Tensor> parameters) const;
   void pack(int64_t block, std::span<const at::Tensor> parameters);
-  // Fills a block of a store that is not trainable. `ready` holds, under the name of its first
+  // Fills a block of a store without backward copies. `ready` holds, under the name of its first
   // parameter, each quantised layer's codes, block scales and row multipliers in the standard
   // layout. `plain` holds all other parameters.
   void load(int64_t block, const c10::Dict<std::string, at::Tensor>& plain,
@@ -59,6 +59,7 @@ class PackedStore : public torch::CustomClassHolder {
   std::vector<Block> blocks_;
   std::vector<bool> packed_;
   Copies copies_;
+  bool roomy_;
   std::set<const Linear*> uncalibrated_;
   int64_t version_ = 0;
   Trace trace_;

@@ -16,9 +16,10 @@ LinearFormat format_of(const LinearPolicy& policy, bool grouped);
 
 // What a layer keeps beside its packed weight, for the backward pass.
 enum class Copies : uint8_t {
-  kNone,    // no backward pass
-  kNeeded,  // those that its backward mode cannot make cheaply from the masters
-  kAll,     // a BF16 copy too, which saves a cast in each backward pass
+  kNone,         // no backward pass
+  kFromMasters,  // none: each backward pass makes what it needs, as the masters may be sharded
+  kNeeded,       // those that its backward mode cannot make cheaply from the masters
+  kAll,          // a BF16 copy too, which saves a cast in each backward pass
 };
 
 // With experts, each tensor but input_amax has a leading dimension of them, and there is no bias.

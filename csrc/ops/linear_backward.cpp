@@ -104,18 +104,39 @@ LinearGradients nvfp4_backward(const Linear& linear, const LinearBackwardInput& 
   return result;
 }
 
+bool needs_copy(const Linear& linear) {
+  const BackwardMode mode = linear.policy.backward;
+  return mode != BackwardMode::kBf16 &&
+         (mode != BackwardMode::kDequantized || linear.policy.weights == NumberType::kNvfp4);
+}
+
+// The layer with the copy that packing would have left it.
+Linear with_copy(Linear linear, const at::Tensor& rounded) {
+  allocate_backward_weight(linear, Copies::kNeeded);
+  const auto fill = [](const Linear& one, const at::Tensor& matrix) {
+    if (one.policy.weights == NumberType::kBf16) return fill_backward_weight(one, matrix, {}, {});
+    fill_backward_weight(one, matrix,
+                         one.policy.backward == BackwardMode::kFp8 ? Codes{} : unpack_codes(one),
+                         amax_of(one.engine, matrix, one.policy.weight_outer == Outer::kRow));
+  };
+  if (linear.experts == 0) fill(linear, rounded);
+  for (int64_t index = 0; index < linear.experts; ++index) {
+    fill(linear.expert(index), rounded.select(0, index));
+  }
+  return linear;
+}
+
 }  // namespace
 
 void allocate_backward_weight(Linear& linear, Copies copies) {
-  if (copies == Copies::kNone) return;
+  if (copies == Copies::kNone || copies == Copies::kFromMasters) return;
   const BackwardMode mode = linear.policy.backward;
   const c10::Device device = linear.engine.device;
   const bool quantised = linear.policy.weights == NumberType::kNvfp4;
   if (mode == BackwardMode::kFp8) {
     linear.backward_weight = allocate(linear.stacked({linear.k, linear.n}), at::kByte, device);
     linear.backward_multiplier = allocate(linear.stacked({1}), at::kFloat, device);
-  } else if (mode == BackwardMode::kNvfp4 ||
-             (quantised && (mode == BackwardMode::kDequantized || copies == Copies::kAll))) {
+  } else if (needs_copy(linear) || (quantised && copies == Copies::kAll)) {
     linear.backward_weight = allocate(linear.shape(), at::kBFloat16, device);
   }
 }
@@ -147,9 +168,13 @@ LinearGradients linear_backward(const Linear& linear, const LinearBackwardInput&
     return {allocate({0, linear.k}, at::kBFloat16, grad.device()),
             add_to(input.grad_weight, allocate_zeros(linear.shape(), at::kFloat, grad.device()))};
   }
-  if (mode == BackwardMode::kFp8) return fp8_backward(linear, input);
-  return mode == BackwardMode::kNvfp4 ? nvfp4_backward(linear, input)
-                                      : bf16_backward(linear, input);
+  const auto backward = mode == BackwardMode::kFp8     ? fp8_backward
+                        : mode == BackwardMode::kNvfp4 ? nvfp4_backward
+                                                       : bf16_backward;
+  if (input.wants_input && !linear.backward_weight.defined() && needs_copy(linear)) {
+    return backward(with_copy(linear, plain_weight(linear, input.masters)), input);
+  }
+  return backward(linear, input);
 }
 
 }  // namespace minite

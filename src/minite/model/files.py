@@ -19,7 +19,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
+def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) -> Path:
     """A local folder as it is, or else the hub's model of that name, downloaded if need be."""
     name = os.fspath(name_or_folder)
     path = Path(name).expanduser()
@@ -32,7 +32,13 @@ def find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
 
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+    patterns = [
+        "*.json",
+        "*.txt",
+        "*.jinja",
+        "*.model",
+        *(["model*.safetensors"] if weights else []),
+    ]
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # The hub's client and its HTTP library share no base class.

@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -26,9 +26,6 @@ from minite.recipe import Recipe, RecipeLike
 
 TokenLists = Iterable[Iterable[int]]
 
-# Masters, gradients and AdamW take 16 bytes a parameter. With this much, there is room for more.
-_AMPLE_BYTES_PER_PARAMETER = 26
-
 
 class Scores(NamedTuple):
     """For each response, a float32 tensor with one value for each token."""
@@ -46,6 +43,8 @@ class Model(PackedModule):
         folder: where the model was read from, if anywhere.
         prepacked: whether that was an NVFP4 checkpoint.
     """
+
+    _num_shards = 0  # of the masters, in a subclass that shards them
 
     def __init__(
         self, config: ModelConfig, recipe: RecipeLike, device: torch.device | str, masters: bool
@@ -148,20 +147,14 @@ class Model(PackedModule):
         self._need_masters("be saved")
         if dtype not in (torch.bfloat16, torch.float32):
             raise InputError(f"save_pretrained: dtype must be bfloat16 or float32, got {dtype}")
-        names = list(dict.fromkeys(name for block in self._blocks for name in block))
-        masters = zip(names, fetch(self, names), strict=True)
-        weights = {name: whole(master).to(dtype).cpu() for name, master in masters}
+        weights = {name: master.cpu() for name, master in self._whole_masters(dtype)}
         files.write_folder(Path(folder).expanduser(), self.config, weights, max_shard_size)
 
     def with_recipe(self, recipe: RecipeLike) -> Model:
         """A model that shares these masters, and packs them by another recipe."""
         if self.prepacked and self.folder:
             return Model.from_pretrained(self.folder, recipe, self.device)
-        self._need_masters("take another recipe")
-        other = Model(self.config, recipe, self.device, masters=True)
-        other.recompute, other.folder = self.recompute, self.folder
-        other.model, other.lm_head = self.model, self.lm_head
-        return other
+        return self._share_masters(Model, recipe)
 
     @property
     def recipe(self) -> Recipe:
@@ -197,15 +190,22 @@ class Model(PackedModule):
         """`log_probs`, with the entropy of the distribution behind each."""
         prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
         lengths = [len(response) for response in responses]
-        columns = self(prompts, responses, float(temperature), routes)
+        columns = self._score_flat(prompts, responses, float(temperature), routes)
         return Scores(*(list(column.split(lengths)) if lengths else [] for column in columns))
 
-    def forward(
+    def forward(self, scoring: Any) -> list[Tensor]:
+        """Runs a pass that `score` has set up. Wrappers such as FSDP2 hook into it."""
+        return scoring.head(*self._run_layers(scoring), self._block_masters(-1))
+
+    def _run(self, scoring: Any) -> list[Tensor]:
+        return self(scoring)
+
+    def _score_flat(
         self,
         prompts: list[list[int]],
         responses: list[list[int]],
-        temperature: float = 1.0,
-        routes: Sequence[Tensor] | None = None,
+        temperature: float,
+        routes: Sequence[Tensor] | None,
     ) -> list[Tensor]:
         """The log-probs and the entropies of all response tokens, as two flat tensors."""
         scoring = classes.ScoringPass.create(
@@ -217,7 +217,7 @@ class Model(PackedModule):
         if routes is not None:
             sizes = route_lengths(prompts, responses), self._num_sparse(), self.config.top_k
             scoring.replay(join_routes(routes, *sizes).to(self.device))
-        columns = scoring.head(*self._run_layers(scoring), self._block_masters(-1))
+        columns = self._run(scoring)
         if self.config.sparse_layers:
             if self._tally is None or self._tally.load.device != self.device:
                 self._tally = RoutingTally(self._num_sparse(), self.config.num_experts, self.device)
@@ -351,7 +351,8 @@ class Model(PackedModule):
             self._recipe.entries(),
             config.rope.table(config.max_positions, config.head_dim, device),
             self.has_masters,
-            _has_room_for_copies(config, device),
+            self._num_shards > 0,
+            _has_room(config, device, self._num_shards),
         )
         self._store, self._store_device = store, device
         self.input_amax = self.input_amax
@@ -366,10 +367,25 @@ class Model(PackedModule):
                 kept |= tensors
             del tensors  # before the next block's are made
         if self.has_masters:
-            parameters = {name: nn.Parameter(tensor) for name, tensor in kept.items()}
-            parameters.setdefault(files.HEAD, parameters[files.EMBEDDINGS])
-            register(self, parameters)
+            self._adopt(kept)
         self._mark_fresh()
+
+    def _adopt(self, masters: Mapping[str, Tensor]) -> None:
+        parameters = {name: nn.Parameter(tensor) for name, tensor in masters.items()}
+        parameters.setdefault(files.HEAD, parameters[files.EMBEDDINGS])
+        register(self, parameters)
+
+    def _share_masters(self, kind: type[Model], recipe: RecipeLike) -> Model:
+        self._need_masters("take another recipe")
+        other = kind(self.config, recipe, self.device, masters=True)
+        other.recompute, other.folder = self.recompute, self.folder
+        other.model, other.lm_head = self.model, self.lm_head
+        return other
+
+    def _whole_masters(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        names = list(dict.fromkeys(name for block in self._blocks for name in block))
+        for name, master in zip(names, fetch(self, names), strict=True):
+            yield name, whole(master).to(dtype)
 
     def _pack(self) -> None:
         if not self.has_masters:
@@ -417,7 +433,12 @@ def _has_static_scale(store: Any, name: str) -> bool:
     return name != "lm_head" and store.input_amax(name) is not None
 
 
-def _has_room_for_copies(config: ModelConfig, device: torch.device) -> bool:
+def ample_memory(num_parameters: int, num_shards: int) -> float:
+    """Masters, gradients and AdamW take 16 bytes a parameter. This leaves room for more."""
+    return num_parameters * (16 / max(num_shards, 1) + 10)
+
+
+def _has_room(config: ModelConfig, device: torch.device, num_shards: int) -> bool:
     """Whether to keep BF16 weights and attention outputs for the backward pass."""
     if device.type != "cuda":
         return True
@@ -425,7 +446,7 @@ def _has_room_for_copies(config: ModelConfig, device: torch.device) -> bool:
     rows = config.num_layers * (attention + 3 * config.intermediate_size) + config.vocab_size
     experts = config.num_experts * config.expert_size - config.intermediate_size
     rows += len(config.sparse_layers) * 3 * experts
-    needed = rows * config.hidden_size * _AMPLE_BYTES_PER_PARAMETER
+    needed = ample_memory(rows * config.hidden_size, num_shards)
     return torch.cuda.get_device_properties(device).total_memory >= needed
 
 
