@@ -47,3 +47,30 @@ def test_a_gap_of_one_bit_fails(monkeypatch):
 def test_a_back_end_of_another_device_is_refused():
     with pytest.raises(ValueError, match="one of auto, cpu, reference"):
         doctor("--device", "cpu", "--recipe", "nvfp4,backend=blackwell")
+
+
+def plan(*words):
+    result = doctor("--json", "--plan", *words)
+    return result.exit_code, json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4,backward=fp8", "w4a16,keep_bf16=o_proj"])
+def test_the_plan_knows_a_models_bytes(shape, recipe):
+    _, report = plan(f"model.path={shape}", f"recipe={recipe}", "--memory", "80")
+    actual, planned = Model.from_config(shape, recipe).memory(), report["resident"]
+    assert planned["masters"] == actual["master_bytes"]
+    assert planned["backward_copies"] == actual["learner_copy_bytes"]
+    # Each row's multiplier is left out, which shows only in so narrow a model.
+    store = actual["packed_bytes"] + actual["bf16_bytes"]
+    assert planned["packed_store"] == pytest.approx(store, rel=0.06)
+
+
+def test_a_run_that_does_not_fit_exits_with_1(tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text("model: {path: qwen3-30b-a3b, recompute: true}")
+    assert plan(str(config), "--gpus", "4", "--memory", "80")[0] == 1
+    status, report = plan(str(config), "--gpus", "64", "--memory", "80")
+    assert (status, report["fits"]) == (0, True)
+    with pytest.raises(ValueError, match="--memory must be a positive"):
+        plan(str(config), "--memory", "nan")

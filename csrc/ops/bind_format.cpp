@@ -91,9 +91,6 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
     return static_cast<double>(rule_range(parse_rule("rule", rule)));
   });
   library.def("round_stochastically(Tensor x) -> Tensor", &round_stochastically_op);
-  library.def("outer_multiplier(str rule) -> float", [](std::string_view rule) {
-    return double{outer_multiplier(parse_rule("rule", rule), 1.0F)};
-  });
   library.def("backends(Device device) -> str[]", &backends_op);
   library.def("instruction_sets() -> str[]", &instruction_sets_op);
   library.def("gap_reason(Dict(str, str)[] recipe) -> str", &gap_reason_op);

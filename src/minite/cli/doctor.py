@@ -3,25 +3,46 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from minite.cli.common import Device, Json, print_json, print_table
+from minite.cli.plan import print_plan
+from minite.errors import InputError
 
 
 def doctor(
+    settings: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="With --plan, as for train.")
+    ] = None,
     recipe: Annotated[
         list[str] | None, Option(help="May be repeated. Default: every named recipe.")
     ] = None,
     speed: Annotated[
         bool, Option("--speed", help="Also time a layer's GEMMs against BF16.")
     ] = False,
+    plan: Annotated[
+        str | None, Option(metavar="CONFIG", help="Instead, estimate a run's memory and traffic.")
+    ] = None,
+    gpus: Annotated[int, Option(min=1, max=2**20, help="With --plan.")] = 1,
+    memory: Annotated[
+        float | None, Option(metavar="GIB", help="Of each GPU. Default: this machine's.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, max=2**31, help="With --plan. Default: 256.")
+    ] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Show the machine and each recipe's back end, and check values and gap.
 
-    Exits with 1 if a check fails.
+    Exits with 1 if a check fails, or if the planned run does not fit.
     """
+    if plan is not None:
+        fits = print_plan([plan, *(settings or [])], gpus, memory, prompt_tokens, as_json)
+        raise Exit(int(not fits))
+    if settings or gpus > 1 or memory is not None or prompt_tokens:
+        raise InputError("settings, --gpus, --memory and --prompt-tokens need --plan CONFIG")
+
     from minite._native import resolve_device
     from minite.doctor.checks import check_recipe
     from minite.doctor.machine import describe_backends, describe_machine

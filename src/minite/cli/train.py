@@ -32,6 +32,8 @@ def train(
         print(yaml.safe_dump(asdict(config), sort_keys=False), end="")
         return
     summary = run_training(config)
+    if os.environ.get("RANK", "0") != "0":
+        return
     if as_json:
         print_json(summary)
     else:

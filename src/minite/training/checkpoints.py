@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from minite.distributed.folder import replacing_together
+from minite.distributed.ranks import Ranks
+from minite.distributed.shards import local, own_rows
 from minite.errors import InputError
-from minite.training.folder import RunFolder, discard, read_versioned, replacing, write_versioned
+from minite.training.folder import RunFolder, discard, read_versioned, write_versioned
 from minite.training.learner import Learner
 
 # A shard passes through host memory whole.
@@ -34,21 +38,20 @@ def find_checkpoints(folder: RunFolder) -> list[Path]:
 
 def save_checkpoint(folder: RunFolder, learner: Learner, progress: Progress, keep: int) -> None:
     target = folder.checkpoints / f"step-{progress.step:06d}"
-    if not target.exists():
+    ranks = learner.ranks
+    if not ranks.gather(target.exists())[0]:
         try:
             folder.flush_logs()
-            with replacing(target) as draft:
-                draft.mkdir(parents=True)
-                for index, shard in enumerate(_shards(_tensors(learner))):
-                    save_file(shard, draft / f"tensors-{index:05d}.safetensors")
+            with replacing_together(target, ranks) as draft:
+                _save_tensors(_tensors(learner), draft, ranks)
                 state = asdict(progress) | {"updates": learner.optimizer.num_updates}
-                write_versioned(draft / "state.json", state)
+                ranks.on_leader(lambda: write_versioned(draft / "state.json", state))
         except (OSError, SafetensorError) as error:
             raise OSError(
                 f"could not save {target}: {error}. Earlier checkpoints are whole: make room and "
                 "run the same command again."
             ) from error
-    for old in find_checkpoints(folder)[:-keep]:
+    for old in find_checkpoints(folder)[:-keep] if ranks.leads else []:
         discard(old)
 
 
@@ -59,21 +62,42 @@ def load_checkpoint(path: Path, learner: Learner) -> Progress:
     try:
         progress = Progress(int(state["step"]), int(state["position"]))
         learner.optimizer.num_updates = int(state["updates"])
-        missing = _tensors(learner)
-        for file in sorted(path.glob("tensors-*.safetensors")):
-            with safe_open(file, "pt") as shard:
-                for name in shard.keys():  # noqa: SIM118 (it is not a dict)
-                    saved = shard.get_tensor(name)
-                    if name not in missing or missing[name].shape != saved.shape:
-                        raise ValueError(f"its {name} does not fit this model")
-                    missing.pop(name).copy_(saved)
-        if missing:
-            raise ValueError(f"it lacks {next(iter(missing))}")
+        _load_tensors(_tensors(learner), path, learner.ranks)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"cannot resume from {path}: {error}. Delete it to go on from the one before."
         ) from error
     return progress
+
+
+def _save_tensors(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    if ranks.joined:
+        _distributed().save(tensors, folder)
+        return
+    for index, shard in enumerate(_shards(tensors)):
+        save_file(shard, folder / f"tensors-{index:05d}.safetensors")
+
+
+def _load_tensors(missing: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    """Either kind of run reads either kind of checkpoint."""
+    if (folder / ".metadata").exists():
+        _distributed().load(missing, folder, ranks)
+        return
+    for file in sorted(folder.glob("tensors-*.safetensors")):
+        with safe_open(file, "pt") as shard:
+            for name in shard.keys():  # noqa: SIM118 (it is not a dict)
+                saved = shard.get_tensor(name)
+                if name not in missing or missing[name].shape != saved.shape:
+                    raise ValueError(f"its {name} does not fit this model")
+                local(missing.pop(name)).copy_(saved[own_rows(len(saved), ranks)])
+    if missing:
+        raise ValueError(f"it lacks {next(iter(missing))}")
+
+
+def _distributed() -> Any:
+    from minite.distributed import checkpoints  # slow to import, and one process rarely needs it
+
+    return checkpoints
 
 
 def _tensors(learner: Learner) -> dict[str, Tensor]:
@@ -82,7 +106,11 @@ def _tensors(learner: Learner) -> dict[str, Tensor]:
         tensors[f"weight/{name}"] = parameter.detach()
         if learner.optimizer.num_updates:
             for kind, moment in learner.optimizer.moments(parameter).items():
-                tensors[f"{kind}/{name}"] = moment
+                tensors[f"{kind}/{name}"] = (
+                    _distributed().sharded_like(moment, parameter)
+                    if learner.ranks.joined
+                    else moment
+                )
     return tensors
 
 

@@ -35,6 +35,7 @@ class Journal:
         prompts: Prompts,
         trackers: list[Track],
         aligned: bool,
+        quiet: bool = False,
     ) -> None:
         self.monitor = Monitor()
         self._config = config
@@ -42,7 +43,9 @@ class Journal:
         self._prompts = prompts
         self._trackers = trackers
         self._aligned = aligned
-        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, soft_wrap=True, quiet=quiet
+        )
         self._last: dict[str, Any] = {"step": 0, "elapsed": 0.0}
         self._largest_gap = 0.0
         self._evaluations = list(folder.read("eval"))
@@ -59,7 +62,7 @@ class Journal:
         self._task = self._bar.add_task("", total=config.steps, completed=self._last["step"])
 
     def show_progress(self, until: ExitStack) -> None:
-        if self._console.is_terminal:
+        if self._console.is_terminal and not self._console.quiet:
             until.enter_context(self._bar)
 
     def say(self, text: str) -> None:

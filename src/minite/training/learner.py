@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minite.distributed.balance import count_tokens, deal
+from minite.distributed.ranks import Ranks
 from minite.objective import LossOptions, gap_statistics, kl_penalty, loss_normalizers, policy_loss
-from minite.training.batches import MicroBatch, Rollout, split_by_tokens
+from minite.training.batches import MicroBatch, Rollout
 from minite.training.clock import timed
 from minite.training.heap import keep_freed_memory
 from minite.training.optimizer import ClippedAdamW, OptimOptions
@@ -24,6 +26,7 @@ class Learner:
             old ones where those would cost a forward pass. The gap is measured either way.
         updates_per_rollout: how many optimiser steps share the rollouts of one `update`.
         reference: the model that the KL term, of weight `kl_weight`, pulls towards.
+        ranks: those that shard `model`. All get the same rollouts, and work on their share.
     """
 
     def __init__(
@@ -38,10 +41,12 @@ class Learner:
         updates_per_rollout: int = 1,
         reference: Any = None,
         kl_weight: float = 0.0,
+        ranks: Ranks | None = None,
     ) -> None:
         self.model = model
-        self.optimizer = ClippedAdamW(model.parameters(), optim or OptimOptions())
         self.device: torch.device = next(model.parameters()).device
+        self.ranks = ranks or Ranks(self.device)
+        self.optimizer = ClippedAdamW(model.parameters(), optim or OptimOptions(), self.ranks)
         self.gaps: dict[Rollout, Tensor] = {}
         """Each token's learner minus sampler log-prob, as the latest `update` measured it."""
         self._loss = loss or LossOptions()
@@ -72,8 +77,11 @@ class Learner:
             steps = [self._step(part, part is parts[0], metrics) for part in parts]
             metrics |= {name: fmean(step[name] for step in steps) for name in steps[0]}
             metrics["updated"] = self.optimizer.num_updates - before
-            metrics |= self._measure_gaps(measured, tail_threshold)
             metrics |= getattr(self.model, "routing_statistics", dict)()
+            metrics |= self._measure_gaps(rollouts, measured, tail_threshold)
+        if self.ranks.joined:
+            own = sum(count_tokens(batch.rollouts) for part in parts for batch in part)
+            metrics |= {f"tokens_rank{i}": count for i, count in enumerate(self.ranks.gather(own))}
         return metrics
 
     def _split(self, rollouts: Sequence[Rollout]) -> list[MicroBatch]:
@@ -85,7 +93,8 @@ class Learner:
         return [
             MicroBatch(batch, self.device)
             for kind in kinds
-            for batch in split_by_tokens(kind, self._micro_batch_tokens)
+            for batch in deal(kind, self._micro_batch_tokens, self.ranks.size)[self.ranks.rank]
+            if batch
         ]
 
     def _has_gradient(self, rollout: Rollout) -> bool:
@@ -114,7 +123,11 @@ class Learner:
         normalizers = torch.zeros(3, dtype=torch.float64, device=self.device)
         for batch in batches:
             normalizers += loss_normalizers(*_loss_inputs(batch), options=self._loss)
-        num_tokens = max(sum(len(batch.sampler_log_probs) for batch in batches), 1)
+        normalizers = self.ranks.sum(normalizers)
+        num_tokens = sum(len(batch.sampler_log_probs) for batch in batches)
+        num_tokens = max(sum(self.ranks.gather(num_tokens)), 1)
+        own_passes = sum(self._has_gradient(batch.rollouts[0]) for batch in batches)
+        missing_passes = max(self.ranks.gather(own_passes)) - own_passes
 
         totals = torch.zeros(5, dtype=torch.float64, device=self.device)
         for batch in batches:
@@ -126,7 +139,9 @@ class Learner:
             elif is_first and batch.old_log_probs is batch.sampler_log_probs:
                 with torch.no_grad():
                     batch.old_log_probs = self._log_probs(self.model, batch)
-        loss, kl, clipped, gated, repaired = totals.tolist()
+        for _ in range(missing_passes):  # FSDP2's backward pass is a collective.
+            self._backward_together(0 * self.model.log_probs([[0]], [[0]])[0].sum())
+        loss, kl, clipped, gated, repaired = self.ranks.sum(totals).tolist()
         shares = {
             "clip_share": clipped / num_tokens,
             "gated_share": gated / num_tokens,
@@ -146,15 +161,21 @@ class Learner:
                 reference = self._log_probs(self._reference, batch)
             kl = kl_penalty(live, reference).sum() / num_tokens
             loss = loss + self._kl_weight * kl
-        loss.backward()
+        self._backward_together(loss)
         return torch.stack([value.detach().double() for value in (loss, kl, *counts)])
 
+    def _backward_together(self, loss: Tensor) -> None:
+        self.ranks.wait()  # Its first collective would wait too, but not count that as idle.
+        loss.backward()
+
     def _measure_gaps(
-        self, batches: list[MicroBatch], tail_threshold: float | None
+        self, given: Sequence[Rollout], batches: list[MicroBatch], tail_threshold: float | None
     ) -> dict[str, float]:
         pieces = [batch.old_log_probs - batch.sampler_log_probs for batch in batches]
-        gap = torch.cat(pieces).cpu() if pieces else torch.zeros(0)
-        rollouts = [rollout for batch in batches for rollout in batch.rollouts]
+        gap = torch.cat(self.ranks.gather(torch.cat(pieces).cpu() if pieces else torch.zeros(0)))
+        places = {rollout: place for place, rollout in enumerate(given)}
+        own = [places[rollout] for batch in batches for rollout in batch.rollouts]
+        rollouts = [given[place] for place in self.ranks.join(own)]
         lengths = [len(rollout.tokens) for rollout in rollouts]
         self.gaps = dict(zip(rollouts, gap.split(lengths) if rollouts else (), strict=True))
         advantages = [float(rollout.advantage) for rollout in rollouts]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from minite.distributed.launch import join_ranks
 from minite.errors import InputError
 from minite.training.config import TrainConfig
 from minite.training.run import Run, open_run
@@ -19,8 +20,13 @@ def train(config: TrainConfig) -> dict[str, Any]:
     """Trains to `config.steps`, from the last checkpoint in `config.out` if there is one.
 
     Returns a summary. On Ctrl-C or SIGTERM it saves a checkpoint and raises KeyboardInterrupt.
+    Under torchrun, every rank calls it.
     """
-    with open_run(config) as run, StopSignals() as signals:
+    with (
+        join_ranks(config.device) as ranks,
+        open_run(config, ranks) as run,
+        StopSignals(ranks) as signals,
+    ):
         try:
             while run.progress.step < config.steps:
                 _step(run, signals)

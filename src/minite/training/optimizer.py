@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from minite.distributed.ranks import Ranks
+from minite.distributed.shards import local
 from minite.errors import InputError
 
 
@@ -37,11 +39,15 @@ class ClippedAdamW(torch.optim.Optimizer):
     """AdamW that clips inside the fused kernel, so that clipping needs no pass of its own.
 
     With `offload`, the two moments live in pinned host memory and visit the GPU one parameter at a
-    time. The weights come out the same either way.
+    time. The weights come out the same either way. Of sharded parameters, each of `ranks` keeps and
+    steps its own rows.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], options: OptimOptions) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], options: OptimOptions, ranks: Ranks | None = None
+    ) -> None:
         super().__init__(parameters, {})
+        self._ranks = ranks or Ranks(torch.device("cpu"))
         self.options = options
         self.num_updates = 0
 
@@ -52,7 +58,7 @@ class ClippedAdamW(torch.optim.Optimizer):
             on_host = self.options.offload and parameter.is_cuda
             for name in ("exp_avg", "exp_avg_sq"):
                 state[name] = torch.zeros(
-                    parameter.shape,
+                    local(parameter).shape,
                     device="cpu" if on_host else parameter.device,
                     pin_memory=on_host,
                 )
@@ -61,8 +67,9 @@ class ClippedAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> float:  # type: ignore[override]
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
-        gradients = {p: p.grad for p in self.param_groups[0]["params"] if p.grad is not None}
-        norm = torch.nn.utils.get_total_norm(gradients.values()).item()
+        gradients = {p: local(p.grad) for p in self.param_groups[0]["params"] if p.grad is not None}
+        own_norm = torch.nn.utils.get_total_norm(gradients.values()).item()
+        norm = math.hypot(*self._ranks.gather(own_norm))
         if not gradients or not math.isfinite(norm):
             return norm
         limit = self.options.max_grad_norm
@@ -84,7 +91,7 @@ class ClippedAdamW(torch.optim.Optimizer):
         # `adamw` counts each of these up by one before it uses them.
         steps = torch.full((len(parameters),), float(self.num_updates), device=device)
         adamw(
-            parameters,
+            list(map(local, parameters)),
             list(gradients.values()),
             moments[: len(parameters)],
             moments[len(parameters) :],

@@ -1,6 +1,6 @@
 """Samples answers to prompts, scores them and gives them advantages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 
 from minite.data.order import example_at
 from minite.data.prompts import Prompts
+from minite.distributed.ranks import Ranks
 from minite.objective import group_advantages
 from minite.rewards import Answer, Reward
 from minite.sampler import Completion, Sampler
@@ -38,9 +39,12 @@ class Experience:
 
 
 class Collector:
+    """Each rank samples and scores its share of the prompts, and gets the answers of all."""
+
     def __init__(
-        self, config: TrainConfig, sampler: Sampler, prompts: Prompts, reward: Reward
+        self, config: TrainConfig, sampler: Sampler, prompts: Prompts, reward: Reward, ranks: Ranks
     ) -> None:
+        self._ranks = ranks
         self._config = config
         self._options = config.rollout
         self._sampler = sampler
@@ -62,12 +66,12 @@ class Collector:
             scored = self._sample(
                 self._prompts,
                 indices,
+                positions,
                 metrics,
                 n=options.n,
                 temperature=options.temperature,
                 top_p=options.top_p,
                 top_k=options.top_k,
-                request_ids=positions,
                 keep_routes=options.replay_routing,
             )
             sampled += scored
@@ -85,21 +89,27 @@ class Collector:
         metrics: dict[str, float] = {}
         indices = range(len(prompts))
         scored = self._sample(
-            prompts, indices, metrics, n=options.n, temperature=options.temperature
+            prompts, indices, indices, metrics, n=options.n, temperature=options.temperature
         )
         return _summarise(scored) | {"answers": len(scored), **metrics}
 
     def _sample(
-        self, prompts: Prompts, indices: Iterable[int], metrics: dict[str, float], **sampling: Any
+        self,
+        prompts: Prompts,
+        indices: Sequence[int],
+        request_ids: Sequence[int],
+        metrics: dict[str, float],
+        **sampling: Any,
     ) -> list[Scored]:
         device = self._sampler.model.device
         with timed(metrics, "rollout", device):
-            examples = [prompts.examples[index] for index in indices]
+            examples = [prompts.examples[index] for index in self._ranks.share(indices)]
             encoded = [prompts.encode(example) for example in examples]
             completions = self._sampler.generate(
                 encoded,
                 max_new_tokens=self._options.max_new_tokens,
                 seed=self._config.seed,
+                request_ids=self._ranks.share(request_ids),
                 stop_tokens=prompts.end_tokens + self._stop_tokens,
                 **sampling,
             )
@@ -116,8 +126,11 @@ class Collector:
             timeouts = self._reward.num_timeouts
             rewards = self._reward(answers)
             timeouts = self._reward.num_timeouts - timeouts
-            metrics["reward_timeouts"] = metrics.get("reward_timeouts", 0) + timeouts
-        return [Scored(*parts) for parts in zip(answers, completions, rewards, strict=True)]
+        timeouts = sum(self._ranks.gather(timeouts))
+        metrics["reward_timeouts"] = metrics.get("reward_timeouts", 0) + timeouts
+        return self._ranks.join(
+            [Scored(*parts) for parts in zip(answers, completions, rewards, strict=True)]
+        )
 
     def _with_advantages(self, scored: Sequence[Scored]) -> list[Rollout]:
         limit, buffer = self._options.max_new_tokens, self._options.overlong_buffer

@@ -1,17 +1,22 @@
 """Sets a run up, cheapest checks first, and resumes it if its folder has a checkpoint."""
 
 import importlib.util
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from minite._native import resolve_device
+import torch
+
 from minite.data.examples import Example, fingerprint, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
+from minite.distributed.folder import FollowedFolder, check_shared, replacing_together
+from minite.distributed.ranks import Ranks
+from minite.doctor.plan import make_plan
 from minite.errors import InputError
-from minite.model import Model
+from minite.model import Model, files
 from minite.recipe import Recipe
 from minite.rewards import BUILT_IN, Answer, Reward
 from minite.sampler import Sampler
@@ -20,7 +25,7 @@ from minite.training.checkpoints import Progress, find_checkpoints, load_checkpo
 from minite.training.clock import timed
 from minite.training.codes import CodeWatch
 from minite.training.config import TrainConfig
-from minite.training.folder import RunFolder, replacing
+from minite.training.folder import RunFolder
 from minite.training.journal import Journal
 from minite.training.learner import Learner
 from minite.training.resume import check_resumable, describe_run
@@ -31,30 +36,34 @@ _CALIBRATION_PROMPTS = 64
 
 
 @contextmanager
-def open_run(config: TrainConfig) -> Iterator["Run"]:
+def open_run(config: TrainConfig, ranks: Ranks) -> Iterator["Run"]:
     with ExitStack() as resources:
-        yield Run(config, resources)
+        yield Run(config, ranks, resources)
 
 
 class Run:
     """The parts that the loop works with. `resources` ends the lock, the reward and the logs."""
 
-    def __init__(self, config: TrainConfig, resources: ExitStack) -> None:
+    def __init__(self, config: TrainConfig, ranks: Ranks, resources: ExitStack) -> None:
         self._config = config
+        self._ranks = ranks
         self._recipe = Recipe.resolve(config.recipe)
         self._sampler_recipe = Recipe.resolve(config.rollout.recipe or self._recipe)
         self._aligned = self._sampler_recipe == self._recipe and self._recipe.zero_gap
-        self._device = resolve_device(config.device)
+        self._device = ranks.device
         if config.log.wandb:
             trackers.require_wandb()
         settings = {key.replace(".", "_"): value for key, value in flatten(asdict(config))}
         reward = resources.enter_context(Reward(config.reward, config.reward_time_limit, settings))
         examples, held_out = _load_data(config, reward)
 
-        self._folder = RunFolder(config.out)
+        self._folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
         resources.enter_context(self._folder.locked())
+        check_shared(self._folder, ranks)
         manifest, notes = self._check_folder(fingerprint(examples))
 
+        if self._device.type == "cuda" and ranks.leads:
+            self._warn_if_too_large(torch.cuda.get_device_properties(self._device).total_memory)
         models = self._load_models()
         self._tokenizer = load_tokenizer(self._model.folder)
         prompts = self._prompts(examples)
@@ -62,23 +71,27 @@ class Run:
             if model.needs_calibration:
                 model.calibrate(map(prompts.encode, examples[:_CALIBRATION_PROMPTS]))
         self._held_out = self._prompts(held_out, config.eval.path) if held_out else None
-        self.collector = Collector(config, self._sampler, prompts, reward)
+        self.collector = Collector(config, self._sampler, prompts, reward, ranks)
         self.progress = self._resume()
         self._codes = CodeWatch(self._sampler.model)
 
         self._folder.write_manifest(manifest)
         self._folder.rewind_logs(self.progress.step if find_checkpoints(self._folder) else -1)
-        tracks = self._open_trackers(resources, manifest, notes)
-        self.journal = Journal(config, self._folder, prompts, tracks, self._aligned)
+        ranks.wait()  # Each rank's journal reads the logs as rank 0 has left them.
+        tracks = self._open_trackers(resources, manifest, notes) if ranks.leads else []
+        self.journal = Journal(
+            config, self._folder, prompts, tracks, self._aligned, quiet=not ranks.leads
+        )
         self.journal.say("\n".join([self._model.describe(), *notes]))
         self.journal.show_progress(resources)
+        ranks.take_metrics()  # Setting up is no part of the first step.
 
     def sync(self) -> dict[str, float]:
         """Repacks the weights in place, for the learner and the sampler alike."""
         metrics: dict[str, float] = {}
         with timed(metrics, "sync", self._device):
             self._sync_models()
-        return metrics | self._codes.changed_share()
+        return metrics | self._codes.changed_share() | self._ranks.take_metrics()
 
     def evaluate_if_due(self) -> None:
         step, every = self.progress.step, self._config.eval.every
@@ -95,14 +108,16 @@ class Run:
             save_checkpoint(self._folder, self.learner, self.progress, keep)
 
     def export_model(self) -> None:
-        with replacing(self._folder.model) as draft:
+        with replacing_together(self._folder.model, self._ranks) as draft:
             self._model.save_pretrained(draft)
-            self._tokenizer.save_pretrained(draft)
+            self._ranks.on_leader(lambda: self._tokenizer.save_pretrained(draft))
 
     def _check_folder(self, data_hash: str) -> tuple[dict[str, Any], list[str]]:
         """The manifest to write, and what to tell the user about the run that was there."""
         folder = self._folder
         description = describe_run(self._config, self._recipe, self._sampler_recipe, data_hash)
+        if any(other != description for other in self._ranks.gather(description)):
+            raise InputError("the ranks differ in their settings or data: give all hosts the same")
         manifest = {"id": uuid.uuid4().hex, **description}
         before, checkpoints = folder.read_manifest(), find_checkpoints(folder)
         if before and checkpoints:
@@ -115,10 +130,21 @@ class Run:
             )
         return manifest, [f"{folder.path} has no checkpoint: starting over"] if before else []
 
+    def _warn_if_too_large(self, memory: int) -> None:
+        sizes = files.read_config(files.find_folder(self._config.model.path, weights=False))
+        plan = make_plan(self._config, sizes, memory, self._ranks.size, self._ranks.joined)
+        if shortfall := plan.shortfall(memory):
+            print(f"warning: {shortfall}", file=sys.stderr)
+
     def _load_models(self) -> list[Model]:
         config, options = self._config, self._config.rollout
         source: dict[str, Any] = {"recipe": self._recipe, "device": self._device}
-        self._model = Model.from_pretrained(config.model.path, masters=True, **source)
+        kind = Model
+        if self._ranks.joined:
+            from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
+
+            kind = ShardedModel.on(self._ranks)
+        self._model = kind.from_pretrained(config.model.path, masters=True, **source)
         self._model.recompute = config.model.recompute
         is_shared = self._sampler_recipe == self._recipe
         self._sampler = Sampler(
@@ -139,6 +165,7 @@ class Run:
             updates_per_rollout=config.updates_per_rollout,
             reference=reference,
             kl_weight=config.kl_weight,
+            ranks=self._ranks,
         )
         return [
             model for model in (self._model, self._sampler.model, reference) if model is not None

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
+from minite.distributed.ranks import Ranks
+
 
 class Stopped(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
@@ -15,9 +17,13 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopSignals:
-    """Raises Stopped only inside `interruptible`. A second Ctrl-C ends the process at once."""
+    """Raises Stopped only inside `interruptible`. A second Ctrl-C ends the process at once.
 
-    def __init__(self) -> None:
+    Several ranks must all stop at the same place, so they do so only as they enter such a block.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._pending: int | None = None
         self._interruptible = False
         self._previous: dict[int, Any] = {}
@@ -35,10 +41,10 @@ class StopSignals:
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """For work that changes nothing that a checkpoint holds."""
-        self._interruptible = True
+        self._interruptible = self._ranks.size == 1
         try:
-            if self._pending is not None:
-                raise Stopped(self._pending)
+            if pending := next(filter(None, self._ranks.gather(self._pending)), None):
+                raise Stopped(pending)
             yield
         finally:
             self._interruptible = False

@@ -1,0 +1,59 @@
+"""`minite doctor --plan`."""
+
+import math
+import os
+from dataclasses import asdict
+from typing import Any
+
+from minite.cli.common import print_json, print_table
+from minite.errors import InputError
+
+
+def print_plan(
+    words: list[str], gpus: int, memory_gib: float | None, prompt_tokens: int | None, as_json: bool
+) -> bool:
+    """Takes the words that `minite train` would. Returns whether the run fits."""
+    import torch
+
+    from minite.doctor.plan import GIB, PROMPT_TOKENS, make_plan
+    from minite.training.config import TrainConfig
+
+    if memory_gib is None:
+        if not torch.cuda.is_available():
+            raise InputError("there is no GPU here to take the memory from: give --memory GIB")
+        memory_gib = torch.cuda.get_device_properties(0).total_memory / GIB
+    if not 0 < memory_gib < math.inf:
+        raise InputError(f"--memory must be a positive number of GiB, got {memory_gib}")
+    has_file = "=" not in words[0] or os.path.isfile(words[0])
+    overrides = [*words[has_file:], "data.path=unread"]
+    config = TrainConfig.load(words[0] if has_file else None, overrides)
+    model = _read_sizes(config.model.path)
+    plan = make_plan(
+        config, model, memory_gib * GIB, gpus, prompt_tokens=prompt_tokens or PROMPT_TOKENS
+    )
+    shortfall = plan.shortfall(memory_gib * GIB)
+    totals = {"update_peak": plan.update_peak, "needed": plan.needed}
+    if as_json:
+        print_json(asdict(plan) | totals | {"fits": not shortfall})
+        return not shortfall
+
+    def show(title: str, sizes: dict[str, int]) -> None:
+        rows = ([name.replace("_", " "), f"{size / GIB:.2f}"] for name, size in sizes.items())
+        print_table([title, "GiB"], rows)
+        print()
+
+    caches = {"cache for all answers": plan.cache, "cache for one answer": plan.least_cache}
+    show("memory of each rank", plan.resident | plan.update | totals | caches)
+    if plan.traffic:
+        show("moved in each step", plan.traffic | {"all": sum(plan.traffic.values())})
+    print(f"It does not fit: {shortfall}" if shortfall else f"It fits {memory_gib:g} GiB.")
+    return not shortfall
+
+
+def _read_sizes(path: str) -> Any:
+    from minite.model import ModelConfig, files
+    from minite.model.config import SHAPES
+
+    if path.lower() in SHAPES and not os.path.exists(path):
+        return ModelConfig.named(path)
+    return files.read_config(files.find_folder(path, weights=False))

@@ -1,0 +1,1 @@
+"""Training on several processes under torchrun. docs/distributed.md describes it."""

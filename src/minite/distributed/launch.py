@@ -1,0 +1,85 @@
+"""Joining the process group that torchrun describes, and leaving it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from minite._native import resolve_device
+from minite.distributed.ranks import Ranks
+from minite.distributed.watchdog import SILENCE_SECONDS, Watchdog
+from minite.errors import InputError
+
+# Ranks may wait for the longest answers of another. Finding dead ones is the watchdog's job.
+_COLLECTIVE_TIMEOUT = timedelta(hours=6)
+
+
+@contextmanager
+def join_ranks(device: str) -> Iterator[Ranks]:
+    """The job's ranks under torchrun, and otherwise this process alone.
+
+    An exception that leaves the block on one rank ends all the others.
+    """
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        yield Ranks(resolve_device(device))
+        return
+    own, silence = _own_device(device), _silence_seconds()
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store when it restarts the ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    watched = dist.PrefixStore(f"minite/{attempt}/watchdog", store.clone())
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo",
+        store=dist.PrefixStore(f"minite/{attempt}/group", store),
+        rank=rank,
+        world_size=size,
+        timeout=_COLLECTIVE_TIMEOUT,
+    )
+    ranks, watchdog = Ranks(own, joined=True), Watchdog(watched, rank, size, silence)
+    try:
+        yield ranks
+        ranks.wait()
+    except Exception as error:
+        watchdog.close()
+        lost = isinstance(error, RuntimeError) and _is_from_transport(error)
+        what = "lost contact with another rank" if lost else f"raised {type(error).__name__}"
+        fault = f"rank {rank} {what}: {str(error).strip().partition(os.linesep)[0]}"
+        first = watchdog.report(fault)
+        if lost:
+            watchdog.stop(first)
+        raise
+    finally:
+        watchdog.close()
+    dist.destroy_process_group()
+
+
+def _is_from_transport(error: RuntimeError) -> bool:
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+def _own_device(device: str) -> torch.device:
+    resolved = resolve_device(device)
+    if resolved.type == "cpu":
+        return resolved
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if ":" in device:
+        raise InputError(
+            f"under torchrun each rank takes its own GPU: use device=cuda, not {device}"
+        )
+    if index >= count:
+        raise InputError(f"torch sees {count} GPUs on this host: use --nproc-per-node {count}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _silence_seconds() -> float:
+    text = os.environ.get("MINITE_SILENCE_SECONDS", str(SILENCE_SECONDS))
+    try:
+        if float(text) >= 3:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError(f"MINITE_SILENCE_SECONDS must be a number from 3 up, got '{text}'")

@@ -1,0 +1,90 @@
+"""Tensors that are cut by rows among the ranks, as FSDP2 cuts them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from minite.distributed.ranks import Ranks
+
+_ALIGNMENT = 16
+
+
+class Shard(NamedTuple):
+    rows: Tensor
+    """This rank's."""
+    borders: list[int]
+    """Rank r has the rows from borders[r] to borders[r + 1]."""
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, sharing its memory. One that is not sharded is all here."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+
+
+def even_borders(num_rows: int, num_ranks: int) -> list[int]:
+    most = -(-num_rows // num_ranks)
+    return [min(rank * most, num_rows) for rank in range(num_ranks + 1)]
+
+
+def own_rows(num_rows: int, ranks: Ranks) -> slice:
+    return slice(*even_borders(num_rows, ranks.size)[ranks.rank : ranks.rank + 2])
+
+
+def realign(shard: Shard, multiple: int, ranks: Ranks) -> Shard:
+    """Moves each border up to a multiple. Only the rows that change hands travel."""
+    old, rank = shard.borders, ranks.rank
+    new = [-(-border // multiple) * multiple for border in old]
+    if new == old:
+        return shard
+
+    def moved(sender: int, receiver: int) -> int:
+        overlap = min(old[sender + 1], new[receiver + 1]) - max(old[sender], new[receiver])
+        return max(overlap, 0) if sender != receiver else 0
+
+    sent = [moved(rank, other) for other in range(ranks.size)]
+    received = [moved(other, rank) for other in range(ranks.size)]
+    rows = shard.rows
+    incoming = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(_bytes(incoming), _bytes(rows[: sum(sent)]), received, sent)
+    travelling = sum(min(new[r], old[r + 1]) - old[r] for r in range(ranks.size))
+    ranks.traffic["sync_packed"] += travelling * _bytes(rows).shape[1]
+    return Shard(torch.cat([rows[sum(sent) :], incoming]), new)
+
+
+def gather_rows(shards: Sequence[Shard], ranks: Ranks, purpose: str) -> list[Tensor]:
+    """The whole of each tensor, in one collective."""
+    if not shards:
+        return []
+    own = [_bytes(shard.rows) for shard in shards]
+    counts = [[end - start for start, end in pairwise(shard.borders)] for shard in shards]
+    rooms = [
+        -(-max(count) * rows.shape[1] // _ALIGNMENT) * _ALIGNMENT
+        for count, rows in zip(counts, own, strict=True)
+    ]
+    gathered = own[0].new_empty(ranks.size, sum(rooms))
+    outgoing = own[0].new_empty(sum(rooms))
+    for room, rows in zip(outgoing.split(rooms), own, strict=True):
+        room[: rows.numel()] = rows.flatten()
+    dist.all_gather_into_tensor(gathered.view(-1), outgoing)
+    ranks.traffic[purpose] += gathered.numel()
+
+    wholes = []
+    for shard, rows, count, room in zip(shards, own, counts, gathered.split(rooms, 1), strict=True):
+        # Borders that are evenly spaced leave all the padding at the end.
+        if all(border == min(r * count[0], sum(count)) for r, border in enumerate(shard.borders)):
+            flat = room[:, : count[0] * rows.shape[1]].flatten()[: sum(count) * rows.shape[1]]
+        else:
+            flat = torch.cat([room[r, : n * rows.shape[1]] for r, n in enumerate(count)])
+        wholes.append(flat.view(shard.rows.dtype).view(sum(count), *shard.rows.shape[1:]))
+    return wholes
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    width = rows.shape[1:].numel()
+    if not len(rows):
+        return rows.new_empty(0, width * rows.element_size(), dtype=torch.uint8)
+    return rows.reshape(len(rows), width).view(torch.uint8)

@@ -1,0 +1,93 @@
+"""One rank of the checks in test_distributed.py, which compare it with a process on its own."""
+
+import sys
+
+import torch
+
+from minite import LossOptions, Model, ModelConfig, Sampler
+from minite.distributed.launch import join_ranks
+from minite.distributed.model import ShardedModel
+from minite.packing import whole
+from minite.training.batches import Rollout
+from minite.training.learner import Learner
+from minite.training.optimizer import OptimOptions
+
+# No size divides by 16 times two or three ranks. With four experts, the third rank has none.
+DENSE = ModelConfig.named("tiny", intermediate_size=208, vocab_size=301, attention_bias=True)
+MOE = ModelConfig.named(
+    "tiny-moe",
+    num_experts=4,
+    moe_intermediate_size=48,
+    mlp_only_layers=[0],
+    tie_word_embeddings=False,
+)
+CASES = [
+    (DENSE, "nvfp4"),
+    (DENSE, "nvfp4,weight_block=2d,backward=dequantized,keep_bf16=o_proj"),
+    (DENSE, "nvfp4,weight_outer=row,rule=four_over_six,backward=fp8"),
+    (MOE, "nvfp4"),
+    (MOE, "nvfp4,weight_block=2d,backward=dequantized"),
+]
+PROMPTS = [[5, 6, 7], [9] * 20, [11, 12], [3]]
+
+
+def assert_same_store(ours, theirs):
+    for name, policy in theirs.packed().linear_layers().items():
+        if policy["weights"] == "nvfp4":
+            pairs = zip(
+                ours.packed().read_codes(name), theirs.packed().read_codes(name), strict=True
+            )
+            assert all(torch.equal(*pair) for pair in pairs), name
+
+
+def update(model, rollouts, ranks):
+    """The update's metrics, and its gradients as the optimiser met them."""
+    optim = OptimOptions(lr=1e-2, offload=True)
+    learner = Learner(model, optim, LossOptions("triage"), micro_batch_tokens=40, ranks=ranks)
+    gradients = {}
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: gradients.update({n: whole(p.grad).clone() for n, p in model.named_parameters()})
+    )
+    return learner.update(rollouts), gradients
+
+
+def check(config, recipe, ranks):
+    single = Model.from_config(config, recipe, ranks.device)
+    ranks.traffic.clear()
+    sharded = ShardedModel.on(ranks).from_config(config, recipe, ranks.device)
+    assert_same_store(sharded, single)
+    if recipe == "nvfp4" and config is DENSE:
+        assert ranks.traffic["sync_packed"] <= 0.3 * 2 * single.memory()["packed_elements"]
+
+    done = Sampler(sharded).generate(PROMPTS, 2, [1, 2, 30, 4, 9, 3, 5, 2], ignore_eos=True)
+    advantages = [1, -1, 0.5, -0.5, 0, 0, 2, -2]
+    rollouts = [
+        Rollout(PROMPTS[i // 2], answer.tokens, answer.log_probs, advantages[i])
+        for i, answer in enumerate(done)
+    ]
+    expected, expected_gradients = update(single, rollouts, None)
+    metrics, gradients = update(sharded, rollouts, ranks)
+    assert metrics["gap_max_abs"] == expected["gap_max_abs"] == 0
+    assert metrics["gap_tokens"] == 56
+    # The FP8 backward pass has a scale for each micro-batch, so its rounding follows the split.
+    tolerance = 0.1 if "fp8" in recipe else 0.01
+    assert abs(metrics["loss"] - expected["loss"]) < 1e-6
+    assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < tolerance
+    for name, wanted in expected_gradients.items():
+        if not name.endswith("k_proj.bias"):
+            assert (gradients[name] - wanted).norm() <= tolerance * wanted.norm(), name
+
+    update(sharded, rollouts[:1], ranks)  # Only one rank has work.
+    sharded.sync()
+    single.load_state_dict({name: whole(x) for name, x in sharded.state_dict().items()})
+    assert_same_store(sharded, single)
+    with torch.no_grad():
+        scores = [model.log_probs(PROMPTS, PROMPTS) for model in (sharded, single)]
+    assert torch.equal(*map(torch.cat, scores))
+
+
+if __name__ == "__main__":
+    with join_ranks(sys.argv[1]) as ranks:
+        for config, recipe in CASES:
+            print(f"rank {ranks.rank}: {config.family}, {recipe}", file=sys.stderr, flush=True)
+            check(config, recipe, ranks)
