@@ -9,7 +9,19 @@ import sys
 
 import typer
 
-from minite.cli import analyze, bench, doctor, evaluate, export, gap, levers, recipes, report, train
+from minite.cli import (
+    analyze,
+    bench,
+    demo,
+    doctor,
+    evaluate,
+    export,
+    gap,
+    levers,
+    recipes,
+    report,
+    train,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,6 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo.demo)
 app.command()(train.train)
 app.command()(gap.gap)
 app.command()(analyze.analyze)
