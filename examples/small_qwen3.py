@@ -45,7 +45,8 @@ EXPERTS = {
 }
 LIMIT = 40
 HELD_OUT = 200
-PRETRAINING_STEPS = 600
+MAX_STEPS = 2000
+CARELESS_STEPS = 80
 GRPO = ["reward=exact", "steps=40", "optim.lr=2e-4", "rollout.max_new_tokens=4"]
 GRPO += ["rollout.prompts=32", "eval.temperature=1", "eval.n=4", "eval.every=0"]
 
@@ -53,25 +54,36 @@ Problem = tuple[str, int]
 
 
 def pretrain(shape: dict, problems: list[Problem], folder: Path, device: str) -> None:
-    """Next-token training in BF16, on a corpus in which half the answers are made up."""
+    """Next-token training in BF16: on right sums until it knows them, then on careless ones."""
     letters = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(SYMBOLS)}, merges=[]))
     letters.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="</s>")
     model = minite.Model.from_config(shape, "bf16", device)
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, (0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, PRETRAINING_STEPS)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.98), fused=True)
     chance = random.Random(0)
-    for _ in range(PRETRAINING_STEPS):
+
+    def step(careless_share: float) -> float:
+        """Returns the batch's typical chance of giving the whole answer."""
         batch = chance.sample(problems, 128)
-        answers = [chance.choice([total, chance.randrange(2 * LIMIT)]) for _, total in batch]
+        answers = [
+            chance.randrange(2 * LIMIT) if chance.random() < careless_share else total
+            for _, total in batch
+        ]
         prompts = [[*map(SYMBOLS.index, prompt)] for prompt, _ in batch]
         responses = [[*map(SYMBOLS.index, [*str(answer), "</s>"])] for answer in answers]
-        loss = -torch.cat(model.log_probs(prompts, responses)).mean()
-        loss.backward()
+        log_probs = torch.cat(model.log_probs(prompts, responses))
+        (-log_probs.mean()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        schedule.step()
         optimizer.zero_grad()
-    print(f"pretrained for {PRETRAINING_STEPS} steps, to a loss of {loss.item():.3f}")
+        return (log_probs.detach().sum() / len(batch)).exp().item()
+
+    # The skill arrives suddenly, at a step that depends on the seed and the device.
+    steps = next((n for n in range(MAX_STEPS) if step(careless_share=0) > 0.93), MAX_STEPS)
+    optimizer.param_groups[0]["lr"] /= 4
+    for _ in range(CARELESS_STEPS):
+        step(careless_share=0.6)
+    print(f"pretrained for {steps} + {CARELESS_STEPS} steps")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
