@@ -14,14 +14,20 @@ configure := $(bin)/cmake -S . --log-level=WARNING -DPython_EXECUTABLE=$(bin)/py
 	-DMINITE_WERROR=$(WERROR) -DCMAKE_RULE_MESSAGES=OFF
 sanitizers := -fsanitize=address,undefined -fno-sanitize-recover=all -O1
 MAKEFLAGS += --no-print-directory
+# Without cached bytecode, every Python process spends seconds compiling torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build configure demo test test-cpp test-arm test-python test-verl lint tidy format clean
+.PHONY: build configure other-cards demo test test-cpp test-arm test-python test-verl lint tidy format clean
 
 build: configure
 	$(bin)/cmake --build build/release --parallel $(JOBS)
 
 configure: $(installed)
 	$(configure) -B build/release -DMINITE_CUDA=$(CUDA)
+
+# Shows that the portable kernels assemble for GPUs that this build is not for.
+other-cards: configure
+	$(bin)/cmake --build build/release --parallel $(JOBS) --target other_cards
 
 demo: build
 	$(bin)/minite demo
@@ -59,10 +65,8 @@ lint: tidy
 	$(bin)/mypy
 	@clang-format --dry-run --Werror $(cpp_files)
 
-tidy: $(installed)
-	$(configure) -B build/tidy -DMINITE_CUDA=OFF -DMINITE_UNITY=OFF
-	find csrc -name '*.cpp' -not -path '*/cuda/*' | \
-		xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --quiet
+tidy: configure
+	run-clang-tidy -p build/release -j $(JOBS) -quiet '\.(cpp|cxx)$$'
 
 format: $(installed)
 	$(bin)/ruff check --fix-only
@@ -76,7 +80,7 @@ clean:
 $(installed): pyproject.toml
 	test -x $(bin)/python || $(PYTHON) -m venv $(VENV)
 	$(bin)/python -m pip install --quiet uv
-	$(install) cmake scikit-build-core
+	$(install) cmake scikit-build-core $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	$(install) --no-build-isolation-package minite -C wheel.cmake=false -C editable.mode=inplace \
 		--editable '.[dev]'
 	touch $@
