@@ -11,7 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401  (slow imports)
+import torch._dynamo  # noqa: F401  (a run would import these late, and they are slow)
+from transformers import AutoTokenizer, PreTrainedTokenizerFast  # noqa: F401
 
 from minite.training.config import TrainConfig
 from minite.training.loop import train

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import mmap
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from minite.training.folder import RunFolder
 from minite.training.learner import Learner
 from minite.training.loop import train
 from minite.training.rollouts import Collector
+from minite.training.run import Run
 
 
 def run(settings, *more):
@@ -128,3 +130,15 @@ def test_a_damaged_checkpoint_is_named(tiny_run, tmp_path):
     os.truncate(tmp_path / "run/checkpoints/step-000002/tensors-00000.safetensors", 9000)
     with pytest.raises(InputError, match=r"cannot resume from .*step-000002"):
         run(tiny_run)
+
+
+def test_memory_stays_flat_over_a_thousand_steps(tiny_run, monkeypatch):
+    resident, sync = [], Run.sync
+
+    def measuring(self):
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
+        return sync(self)
+
+    monkeypatch.setattr(Run, "sync", measuring)
+    run(tiny_run, "steps=1000", "save_every=50", "rollout.prompts=1", "optim.lr=1e-6")
+    assert max(resident[-200:]) - max(resident[:400]) < 16 << 20  # The allocator's play.
