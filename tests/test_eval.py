@@ -96,6 +96,7 @@ def test_sets_count_alike_in_the_mean(evaluate, tmp_path):
 
 
 def test_the_published_sets_are_read_as_they_are(evaluate, shared):
+    pytest.importorskip("math_verify")
     files = ["gsm8k/test.jsonl", "math500/test.jsonl", "olympiadbench/test.jsonl"]
     files += ["svamp/test.json", "dapo_math_17k/train_6k.parquet"]
     sets = [word for file in files for word in ("--data", shared / "data" / file)]
@@ -124,7 +125,7 @@ def test_the_three_errors_stand_apart(cli, evaluate, tiny_chat, passages, tmp_pa
     ("arguments", "message"),
     [
         (["--task", "lamda"], "Did you mean 'lambada'"),
-        (["--task", "math"], "found none of the columns"),
+        (["--reward", "exact"], "found none of the columns"),
         (["--task", "lambada", "--errors", "--recipe", "bf16"], "a recipe that quantises"),
         (["--label-key", "a", "--label-key", "b"], "once for each of the 1 sets"),
         (["--chat-template-args", "yes"], "JSON object"),
