@@ -133,7 +133,7 @@ Attended PackedSequences::vendor_attend(const Heads& heads) const {
 
 Heads PackedSequences::ragged_backward(const AttentionBackwardInput& input) const {
   if (input.grad_out.is_cpu()) return padded_attention_backward(slice(input, dense_rows_), padded_);
-  const Heads grad = flash_attention_backward(
+  Heads grad = flash_attention_backward(
       slice({with_prefixes(input.heads), input.result, input.grad_out}, dense_rows_),
       ragged_offsets_);
   if (!key_rows_.defined()) return grad;
