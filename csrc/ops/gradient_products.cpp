@@ -1,5 +1,6 @@
 #include "ops/gradient_products.h"
 
+#include <ATen/Version.h>
 #include <ATen/cpu/Utils.h>
 #include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/_scaled_grouped_mm.h>
@@ -36,7 +37,8 @@ at::ScalarType multiply_type(c10::Device device) {
   static const bool cpu_has_bf16 = [] {
     const auto features = at::cpu::get_cpu_capabilities();
     const auto found = features.find("avx512_bf16");
-    return found != features.end() && found->second.toBool();
+    return found != features.end() && found->second.toBool() &&
+           at::get_cpu_capability() == "AVX512";  // which ATEN_CPU_CAPABILITY can lower
   }();
   return !device.is_cpu() || cpu_has_bf16 ? at::kBFloat16 : at::kFloat;
 }
