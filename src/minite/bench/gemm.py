@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from minite._native import ops
+from minite._native import classes, ops
 from minite.bench.clocks import copies_past_cache, kernel_side
 from minite.bench.race import Side, race
 from minite.bench.rows import Row, compare, relative_error
@@ -14,8 +14,9 @@ from minite.bench.workbench import Workbench
 from minite.quantization import quantize
 from minite.recipe import Recipe
 
-# From an input and a weight: the weight as stored, and the product as a function of it.
-Product = tuple[Tensor, Callable[[Tensor], Tensor]]
+# From an input and a weight: the bytes of the weight as stored, and a function that copies it and
+# returns the product with that copy, ready to call.
+Product = tuple[int, Callable[[], Callable[[], Tensor]]]
 Method = Callable[[Tensor, Tensor], Product]
 
 
@@ -63,14 +64,14 @@ def _contest(
 
 def _side(method: Method, operands: Sequence[tuple[Tensor, Tensor]]) -> Side:
     products = [method(x, weight) for x, weight in operands]
-    (x, weight), (stored, multiply) = operands[0], products[0]
-    error = relative_error(multiply(stored)[:8], x[:8].float() @ weight.float().T)
-    num_bytes = sum(stored.nbytes for stored, _ in products)
+    (x, weight), multiply = operands[0], products[0][1]()
+    error = relative_error(multiply()[:8], x[:8].float() @ weight.float().T)
+    num_bytes = sum(size for size, _ in products)
     flops = sum(2 * len(x) * weight.numel() for x, weight in operands)
 
-    def run(weights: Sequence[Tensor]) -> None:
-        for (_, multiply), stored in zip(products, weights, strict=True):
-            multiply(stored)
+    def run(multiplies: Sequence[Callable[[], Tensor]]) -> None:
+        for multiply in multiplies:
+            multiply()
 
     def details(seconds: float) -> dict[str, float]:
         return {
@@ -80,7 +81,7 @@ def _side(method: Method, operands: Sequence[tuple[Tensor, Tensor]]) -> Side:
         }
 
     copies = range(copies_past_cache(num_bytes, x.device))
-    calls = [partial(run, [stored.clone() for stored, _ in products]) for _ in copies]
+    calls = [partial(run, [copy() for _, copy in products]) for _ in copies]
     return kernel_side(calls, x.device, details)
 
 
@@ -98,14 +99,25 @@ def _ours(recipe: Recipe, quantising: bool, x: Tensor, weight: Tensor) -> Produc
         data, row_multipliers, *_ = ops.prepare(x, fields) if quantising else ready
         return ops.gemm(data, row_multipliers, stored, multipliers, k, fields)
 
-    return stored, multiply
+    def as_layer() -> Callable[[], Tensor]:
+        layer = classes.PackedLinear.create("gemm", fields, [n, k], False, "copy", 0.0, x.device)
+        layer.pack(weight, None, None)
+        return partial(layer.forward, (x, None, None, None))
+
+    # On the CPU no graph hides the operators' checks, which take as long as one row's product. A
+    # layer makes them once, and always quantises.
+    return (stored.nbytes, as_layer) if x.is_cpu else _product(stored, multiply)
+
+
+def _product(stored: Tensor, multiply: Callable[[Tensor], Tensor]) -> Product:
+    return stored.nbytes, lambda: partial(multiply, stored.clone())
 
 
 def _torch(dtype: torch.dtype, x: Tensor, weight: Tensor) -> Product:
-    return weight.to(dtype), partial(torch.nn.functional.linear, x.to(dtype))
+    return _product(weight.to(dtype), partial(torch.nn.functional.linear, x.to(dtype)))
 
 
 def _fp8(fast_accumulation: bool, x: Tensor, weight: Tensor) -> Product:
     rows, one = x.to(torch.float8_e4m3fn), torch.ones((), device=x.device)
     multiply = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast_accumulation)
-    return weight.to(rows.dtype), lambda w: multiply(rows, w.T, one, one)
+    return _product(weight.to(rows.dtype), lambda w: multiply(rows, w.T, one, one))
