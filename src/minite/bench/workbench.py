@@ -107,7 +107,12 @@ class Workbench:
         self.tidy()
         if self.folder is not None:
             return Model.from_pretrained(self.folder, recipe, self.device, masters=False)
-        return Model.from_config(self.config, recipe, self.device, masters=False)
+        # Random layers blur all tokens into one, which would then share a few experts. With large
+        # embeddings each token keeps its own. A tied head would then repeat its input.
+        spread = None if self.config.tied else 30.0
+        return Model.from_config(
+            self.config, recipe, self.device, masters=False, embedding_spread=spread
+        )
 
     def random_tokens(self, rows: int, length: int) -> list[list[int]]:
         generator = torch.Generator().manual_seed(0)

@@ -118,6 +118,7 @@ class Model(PackedModule):
         *,
         masters: bool = True,
         seed: int = 0,
+        embedding_spread: float | None = None,
     ) -> Self:
         """Random weights, for a shape's name such as "qwen3-4b" or the contents of config.json."""
         if isinstance(config, str):
@@ -132,7 +133,8 @@ class Model(PackedModule):
             tensor = torch.empty(shape, dtype=torch.float32, device=model.device)
             if len(shape) == 1:
                 return tensor.fill_(0 if name.endswith("bias") else 1)
-            return tensor.normal_(0, spread, generator=generator)
+            own = embedding_spread if name == files.EMBEDDINGS else None
+            return tensor.normal_(0, own or spread, generator=generator)
 
         model._fill(draw)
         return model
