@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,7 +17,7 @@ def sharded_like(rows: Tensor, parameter: Any) -> Tensor:
     """This rank's rows of a tensor that is cut as `parameter` is, though perhaps on the CPU."""
     mesh = parameter.device_mesh
     if rows.device.type != mesh.device_type:
-        mesh = DeviceMesh.from_group(dist.group.WORLD, rows.device.type)
+        mesh = DeviceMesh.from_group(mesh.get_group(), rows.device.type)
     return DTensor.from_local(
         rows, mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
     )

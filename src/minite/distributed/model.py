@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from minite.distributed.packing import pack_block
@@ -80,8 +80,9 @@ class ShardedModel(Model):
         """Shards empty parameters first, so that no more than one is ever whole."""
         shapes = {name: shape for block in self._blocks for name, shape in block.items()}
         self._adopt({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self.ranks.device.type)
-        for module in (*self.model.layers, self):
+        mesh = init_device_mesh(self.ranks.device.type, (self.ranks.size,))
+        modules: list[Any] = [*self.model.layers, self]
+        for module in modules:
             # The embeddings and the head are whole in the store: nothing gathers them again.
             fully_shard(
                 module, mesh=mesh, mp_policy=_PRECISION, reshard_after_forward=module is not self
