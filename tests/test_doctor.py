@@ -21,6 +21,8 @@ def test_every_recipe_passes_and_the_control_shows_a_gap(device):
     assert gaps.pop("nvfp4-tensor") > 0
     assert set(gaps.values()) == {0}
     assert {row["backend"] for row in report["recipes"]} <= set(report["backends"])
+    nvfp4 = report["recipes"][Recipe.names().index("nvfp4")]
+    assert report["backends"][nvfp4["backend"]] == nvfp4["units"]
     assert "portable" in report["instruction_sets"]
 
 

@@ -44,4 +44,4 @@ def load(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
 
 def _first_cause(error: dcp.CheckpointException) -> str:
     cause, _ = next(iter(error.failures.values()))
-    return str(cause).strip().partition("\n")[0]
+    return str(cause).strip().partition("\n")[0] or "one of its files is cut short or damaged"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
@@ -58,11 +59,16 @@ class ShardedModel(Model):
             for _ in self._whole_masters(dtype):
                 pass
 
-    def _run(self, scoring: Any) -> list[Tensor]:
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        run = partial(super().forward, *args, **kwargs)
         if not torch.is_grad_enabled():
-            return self.forward(scoring)
+            return run()
         with self._gather.skipped():
-            return self(scoring)
+            return super().__call__(run)
+
+    def forward(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:  # type: ignore[override]
+        """Takes its arguments bound, as FSDP2's hook would search every token for tensors."""
+        return run()
 
     def _run_layers(self, scoring: Any) -> tuple[Tensor, Tensor | None]:
         if torch.is_grad_enabled():

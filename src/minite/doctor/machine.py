@@ -33,10 +33,10 @@ def _describe_gpu(index: int) -> str:
 
 def describe_backends(device: torch.device) -> dict[str, str]:
     """For each back end, in the order that `auto` tries them: how it runs W4A4, or why not."""
-    found = {}
+    found, w4a4 = {}, {"weights": "nvfp4", "activations": "nvfp4"}
     for name in ops.backends(device):
         try:
-            found[name] = ops.describe({"backend": name}, device)[1]
+            found[name] = ops.describe(w4a4 | {"backend": name}, device)[1]
         except ValueError as refusal:
             found[name] = f"unavailable: {str(refusal).partition(f' {name}: ')[2]}"
     return found

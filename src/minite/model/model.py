@@ -192,22 +192,15 @@ class Model(PackedModule):
         """`log_probs`, with the entropy of the distribution behind each."""
         prompts, responses = _token_lists("prompt", prompts), _token_lists("response", responses)
         lengths = [len(response) for response in responses]
-        columns = self._score_flat(prompts, responses, float(temperature), routes)
+        columns = self(prompts, responses, float(temperature), routes)
         return Scores(*(list(column.split(lengths)) if lengths else [] for column in columns))
 
-    def forward(self, scoring: Any) -> list[Tensor]:
-        """Runs a pass that `score` has set up. Wrappers such as FSDP2 hook into it."""
-        return scoring.head(*self._run_layers(scoring), self._block_masters(-1))
-
-    def _run(self, scoring: Any) -> list[Tensor]:
-        return self(scoring)
-
-    def _score_flat(
+    def forward(
         self,
         prompts: list[list[int]],
         responses: list[list[int]],
-        temperature: float,
-        routes: Sequence[Tensor] | None,
+        temperature: float = 1.0,
+        routes: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """The log-probs and the entropies of all response tokens, as two flat tensors."""
         scoring = classes.ScoringPass.create(
@@ -219,7 +212,7 @@ class Model(PackedModule):
         if routes is not None:
             sizes = route_lengths(prompts, responses), self._num_sparse(), self.config.top_k
             scoring.replay(join_routes(routes, *sizes).to(self.device))
-        columns = self._run(scoring)
+        columns = scoring.head(*self._run_layers(scoring), self._block_masters(-1))
         if self.config.sparse_layers:
             if self._tally is None or self._tally.load.device != self.device:
                 self._tally = RoutingTally(self._num_sparse(), self.config.num_experts, self.device)
