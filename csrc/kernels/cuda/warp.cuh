@@ -73,6 +73,16 @@ __device__ __forceinline__ float sum_lanes(float value) {
   return value;
 }
 
+// The sum over this lane and those below it.
+__device__ __forceinline__ int sum_up_to_lane(int value) {
+#pragma unroll
+  for (unsigned step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, step);
+    if (threadIdx.x % 32 >= step) value += below;
+  }
+  return value;
+}
+
 // Transposes an 8 x 8 matrix of 16-bit values, of which lane l holds pair l % 4 of row l / 4.
 __device__ __forceinline__ uint32_t transpose_8x8(uint32_t pair) {
   asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

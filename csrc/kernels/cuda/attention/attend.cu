@@ -186,8 +186,8 @@ struct Attend {
         wgmma_begin();
 #pragma unroll
         for (int i = 0; i < kTileKeys / 16; ++i) {
-          Wgmma<kDim>::bf16_transposed(sums.values, weights + 4 * i, values + i * kTileRowBytes,
-                                       i > 0 || !fresh);
+          Wgmma<kDim>::template bf16_registers<true>(sums.values, weights + 4 * i,
+                                                     values + i * kTileRowBytes, i > 0 || !fresh);
         }
         wgmma_commit();
         if (tile == tiles - 1) pass_turn();

@@ -16,15 +16,13 @@
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
 #include "kernels/cuda/hopper/async.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace minite::cuda::decoding {
 
 inline constexpr int kThreads = 128;
 inline constexpr int kResident = 4;  // blocks on a multiprocessor
 inline constexpr int kMaxSplits = 32;
-inline constexpr int kSplitTiles = 8;  // a context is split further once each part keeps this many
-inline constexpr int kTeamHeads = 8;   // query heads that one block serves
+inline constexpr int kTeamHeads = 8;  // query heads that one block serves
 
 // One row's scratch memory: a counter for each team of heads, then for each chunk and head its
 // softmax, then its weighted values.
@@ -46,8 +44,7 @@ struct Params {
   ScratchLayout scratch;
   int group;  // query heads for each KV head
   int teams;  // of a group
-  int split_tiles;
-  Reuse reuse;
+
   int least_splits;  // of a context, to fill the card
 };
 
@@ -56,6 +53,9 @@ struct Decode {
   using Tile = DecodeTile<kFormat, kDim>;
   using Turn = Rope<kDim>;
   static constexpr int kStages = kBulk ? 3 : 2;
+  // A context is split further once each part keeps this many tiles: about equal bytes in each
+  // format.
+  static constexpr int kSplitTiles = 8 * Tile::kPerUnit;
   static constexpr int kLoadingWarp = 3;
 
   struct Memory {
@@ -84,7 +84,7 @@ struct Decode {
   const int all_tiles = position / kTileKeys + 1;
   const int all_chunks = chunks_before(all_tiles);
   const unsigned splits =
-      min(gridDim.z, max(min(params.least_splits, all_chunks), all_tiles / params.split_tiles));
+      min(gridDim.z, max(min(params.least_splits, all_chunks), all_tiles / kSplitTiles));
   const int first_chunk = chunks_before(min(blockIdx.z, splits) * all_tiles / splits);
   const int end_chunk = chunks_before(min(blockIdx.z + 1, splits) * all_tiles / splits);
   const int first_tile = first_tile_of(first_chunk);
@@ -115,7 +115,7 @@ struct Decode {
     if (page < 0) return full.arrive();
     full.arrive_expecting(sizeof(typename Tile::Page));
     load_bytes(memory.ring[turn % kStages].pages + lane % 2, piece(page, turn % 2 == 1),
-               sizeof(typename Tile::Page), full, params.reuse);
+               sizeof(typename Tile::Page), full, Reuse::kNone);
   }
 
   // As load() without the copy engine: the whole block copies both pages.
@@ -362,17 +362,10 @@ void decode_with(const DecodeArgs& args, Stream stream) {
   const int to_fill =
       static_cast<int>(kResident * multiprocessors() / (args.input.rows * shape.kv_heads * teams));
   const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
-  const int splits =
-      std::min(std::max(least_splits, tiles / TUNE("SPLIT", kSplitTiles)), kMaxSplits);
-  const Params params{args,
-                      ScratchLayout(shape, args.max_pages),
-                      group,
-                      teams,
-                      TUNE("SPLIT", kSplitTiles),
-                      TUNE("KV", 1) ? Reuse::kNone : Reuse::kLikely,
-                      least_splits};
+  const Params params{args, ScratchLayout(shape, args.max_pages), group, teams, least_splits};
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
     using Kernel = Decode<kFormat, kDim, kBulk>;
+    const int splits = std::min(std::max(least_splits, tiles / Kernel::kSplitTiles), kMaxSplits);
     const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
                            .block = kThreads,
                            .shared_bytes = sizeof(typename Kernel::Memory),

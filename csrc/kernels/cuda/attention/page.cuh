@@ -6,6 +6,7 @@
 
 #include "kernels/attention_kernels.h"
 #include "kernels/cuda/block16.cuh"
+#include "kernels/cuda/widen_nvfp4.cuh"
 
 namespace minite::cuda {
 
@@ -29,7 +30,7 @@ struct Piece<KvFormat::kFp8, kDim> {
 template <int kDim>
 struct Piece<KvFormat::kNvfp4, kDim> {
   static constexpr int kPerUnit = 4;
-  static constexpr float kOuterFactor = 256;  // widen_nvfp4() comes out this much too small
+  static constexpr float kOuterFactor = kWidenedFactor;
   uint4 strips[kDim / 32][kPageTokens];
   uint8_t scales[kDim / 32][kPageTokens][2];
   Bf16 outers[kPageTokens];
@@ -50,12 +51,6 @@ __device__ __forceinline__ uint32_t widen_fp8(uint32_t units, int i) {
   return multiply_bf16((extended << 4) & 0x87F087F0U, 0x7B807B80U);
 }
 
-// An NVFP4 unit scatters its four codes so that few instructions move each into BF16's fields:
-// magnitudes start at bits 6, 3, 0 and 9, and signs are bits 15, 12, 14 and 13.
-__device__ __forceinline__ uint32_t place_code(uint32_t code, int i) {
-  return (code & 7U) << (0x9036 >> (4 * i) & 15) | (code >> 3) << (0xDECF >> (4 * i) & 15);
-}
-
 // Block scales are never subnormal, so moving their fields makes them BF16, times 2^118.
 inline constexpr uint32_t kScaleBias = 0x77007700U;
 
@@ -69,15 +64,6 @@ __device__ __forceinline__ uint32_t widen_scale(uint32_t bytes, int block) {
   const uint32_t wide = __dp2a_lo(16U << (16 * block), bytes, kScaleBias);
   const __nv_bfloat162 twice = __low2bfloat162(reinterpret_cast<const __nv_bfloat162&>(wide));
   return reinterpret_cast<const uint32_t&>(twice);
-}
-
-// Value i of each of two NVFP4 units, as a BF16 pair. One product makes two shifts at once.
-__device__ __forceinline__ uint32_t widen_nvfp4(uint32_t units, int i, uint32_t scales) {
-  const uint32_t moved = i == 0   ? units
-                         : i == 1 ? units << 3
-                         : i == 2 ? (units & 0x40074007U) * (2 + 64)
-                                  : ((units >> 3) & 0x05C005C0U) * (1 + 32);
-  return multiply_bf16(moved & 0x81C081C0U, scales);
 }
 
 // One lane's block of a head on its way to the cache. The head's kDim / 16 lanes are neighbours.

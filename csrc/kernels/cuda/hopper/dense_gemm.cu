@@ -1,7 +1,9 @@
+#include "kernels/cuda/hopper/dense_weights.cuh"
 #include "kernels/cuda/hopper/dispatch.cuh"
 
 namespace minite::cuda {
 
-void dense_gemm(const GemmArgs& args, Stream stream) { dispatch_gemm<DenseWeights>(args, stream); }
+template void dispatch_gemm<DenseWeights>(const GemmArgs&, Stream);
+template void dispatch_grouped_gemm<DenseWeights>(const GroupedGemmArgs&, Stream);
 
 }  // namespace minite::cuda

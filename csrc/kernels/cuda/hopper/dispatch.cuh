@@ -1,6 +1,7 @@
 // Picks a Hopper GEMM for a shape. The choice changes the time and never the bits.
 #pragma once
 
+#include "kernels/cuda/hopper/entries.h"
 #include "kernels/cuda/hopper/split_gemm.cuh"
 #include "kernels/cuda/hopper/tiled_gemm.cuh"
 
@@ -33,10 +34,8 @@ template <typename Weights, int kTokens>
 void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
   const int64_t blocks =
       ceil_div(args.n, 2 * kWarpgroupFeatures) * segments.count * ceil_div(args.rows, kTokens);
-  const int budget = (kTokens <= 16 && Weights::kElementBytes == 1
-                          ? TUNE("BUDGET", 150)
-                          : TUNE("BIG", kTokens <= 64 && Weights::kElementBytes == 1 ? 170 : 200)) *
-                     1024;
+  // The rest of the shared memory lets attention load its keys beside this kernel.
+  const int budget = (!Weights::kPacked || kTokens > 64 ? 200 : kTokens > 16 ? 170 : 130) * 1024;
   if (blocks > multiprocessors() && segments.count == 1)
     return split_gemm<Weights, kTokens, 3>(args, budget, stream);
   split_gemm<Weights, kTokens, 2>(args, budget, stream);
@@ -61,16 +60,16 @@ void dispatch_gemm(const GemmArgs& args, Stream stream) {
 // An expert's sum is one segment: there are tiles enough without cutting it.
 template <typename Weights>
 void dispatch_grouped_gemm(const GroupedGemmArgs& args, Stream stream) {
+  if (args.gemm.n % 8 != 0) {
+    throw std::invalid_argument(
+        "the hopper back end needs each expert's output features to be a multiple of 8, got " +
+        std::to_string(args.gemm.n) + "; choose backend=tensor_core");
+  }
   const int64_t mean_rows = args.gemm.rows / args.num_experts;
   if (mean_rows <= 24) return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<32>(args), stream);
   if (mean_rows <= 128)
     return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<128>(args), stream);
   tiled_gemm<Weights, false>(args.gemm, ExpertOrder<256>(args), stream);
 }
-
-// Instantiated in files of their own, which compile side by side.
-void packed_gemm(const GemmArgs& args, Stream stream);
-void dense_gemm(const GemmArgs& args, Stream stream);
-void gemm_by_expert(const GroupedGemmArgs& args, Stream stream);
 
 }  // namespace minite::cuda

@@ -17,7 +17,9 @@ struct SplitGemm {
   static constexpr int kThreads = kMultipliers + 32;  // the last warp loads
   // Few enough to leave room for the kernels before and after, which wait beside this one.
   static constexpr int kRegisters = kTokens <= 32 ? 64 : kTokens <= 64 ? 80 : 120;
-  static constexpr int kMaxStages = 16;
+  static constexpr int kMaxStages = 32;
+  // Stages that load before the tokens are ready. More would slow the kernel that makes the tokens.
+  static constexpr int kEarlyStages = sizeof(typename Weights::Tile) < 4096 ? 16 : 8;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + kWarpgroups * sizeof(typename Weights::Tile);
 
@@ -50,7 +52,7 @@ struct SplitGemm {
     GemmArgs args;
     Segments segments;
     int stages;
-    int early_stages;
+
     Reuse reuse;
   };
 
@@ -109,7 +111,7 @@ struct SplitGemm {
   // The first stages go out one to a lane; lane 0 then refills them as they empty.
   __device__ void load() const {
     const int ahead = min(steps, params.stages);
-    const int early = min(ahead, params.early_stages);
+    const int early = min(ahead, kEarlyStages);
     if (lane < early) load_weights(lane, lane);
     if (lane == 0) prefetch_map(params.tokens);
     const int own_pieces = (kMultipliers / 32 * warp_pieces + segments - 1 - segment) / segments;
@@ -179,8 +181,8 @@ struct SplitGemm {
         reinterpret_cast<const float2*>(header.token_multipliers)[4 * piece + lane % 4];
     const auto features = [&](float2 sums, int i) {
       return transpose_8x8(
-          pack_bf16(finish(sums.x, scale.x, writer.multipliers[i], writer.biases[i]),
-                    finish(sums.y, scale.y, writer.multipliers[i], writer.biases[i])));
+          pack_bf16(finish<Weights>(sums.x, scale.x, writer.multipliers[i], writer.biases[i]),
+                    finish<Weights>(sums.y, scale.y, writer.multipliers[i], writer.biases[i])));
     };
     const uint32_t low = features(upper, 0);
     const uint32_t high = features(lower, 1);
@@ -289,14 +291,12 @@ void split_gemm(const GemmArgs& args, int budget, Stream stream) {
   const int stages = std::clamp(
       std::min((budget - fixed) / Gemm::kStageBytes, ceil_div(segments.steps, segments.count)), 2,
       Gemm::kMaxStages);
-  const typename Gemm::Params params{
-      token_map<Weights>(args, kTokens),
-      weights,
-      args,
-      segments,
-      stages,
-      TUNE("EARLY", 8),
-      TUNE("W", 1) && args.rows <= kTokens ? Reuse::kNone : Reuse::kLikely};
+  const typename Gemm::Params params{token_map<Weights>(args, kTokens),
+                                     weights,
+                                     args,
+                                     segments,
+                                     stages,
+                                     args.rows <= kTokens ? Reuse::kNone : Reuse::kLikely};
   const LaunchShape shape{
       .grid = dim3(segments.count, ceil_div(args.n, Gemm::kFeatures), ceil_div(args.rows, kTokens)),
       .block = Gemm::kThreads,

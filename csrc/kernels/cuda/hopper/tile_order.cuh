@@ -49,7 +49,7 @@ struct BandOrder {
   }
 };
 
-// Expert after expert. Only the device knows how many tiles each has.
+// Expert after expert. Only the device knows how many tiles each has, so whole warps call next().
 template <int kTileTokens>
 struct ExpertOrder {
   static constexpr int kTokens = kTileTokens;
@@ -60,8 +60,8 @@ struct ExpertOrder {
   int rows;
   int feature_pairs;
   int round = 0;
-  int expert = 0;
-  int tiles_before = 0;  // token tiles of the experts before `expert`
+  int first_expert = 0;  // of the 32 that are searched together
+  int tiles_before = 0;  // token tiles of the experts before them
 
   explicit ExpertOrder(const GroupedGemmArgs& args)
       : offsets(args.offsets),
@@ -73,17 +73,27 @@ struct ExpertOrder {
 
   __device__ __forceinline__ bool next(OutputTile& tile) {
     const int index = (round++ * gridDim.x + blockIdx.x) / 2;
-    const int token_tile = index / feature_pairs;
+    const int lane = threadIdx.x % 32;
+    __syncwarp();
+    if (round == 1 && 32 * lane <= experts)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(offsets + 32 * lane));
 #pragma unroll 1
-    for (; expert < experts; ++expert) {
-      const int start = offsets[expert];
-      const int end = offsets[expert + 1];
-      const int first = start + (token_tile - tiles_before) * kTokens;
-      if (first < end) {
-        tile = {expert, first, min(kTokens, end - first), own_feature_tile(index % feature_pairs)};
+    for (; first_expert < experts; first_expert += 32) {
+      const int start = offsets[min(first_expert + lane, experts)];
+      const int end = offsets[min(first_expert + lane + 1, experts)];
+      const int own = ceil_div(end - start, kTokens);
+      const int so_far = sum_up_to_lane(own);
+      const int token_tile = index / feature_pairs - tiles_before;
+      const int found = __popc(__ballot_sync(kAllLanes, so_far <= token_tile));
+      if (found < 32) {
+        const int first =
+            __shfl_sync(kAllLanes, start + (token_tile - (so_far - own)) * kTokens, found);
+        tile = {first_expert + found, first,
+                min(kTokens, __shfl_sync(kAllLanes, end, found) - first),
+                own_feature_tile(index % feature_pairs)};
         return true;
       }
-      tiles_before += ceil_div(end - start, kTokens);
+      tiles_before += __shfl_sync(kAllLanes, so_far, 31);
     }
     return false;
   }

@@ -14,12 +14,13 @@ struct TiledGemm {
   static constexpr int kTokens = Order::kTokens;
   static constexpr int kNarrowTokens = 64;  // an expert's short last tile multiplies only these
   // With few tokens, widening the weights takes the time, and needs more warps to hide its waits.
-  static constexpr int kResident = kTokens < kNarrowTokens && Weights::kElementBytes == 1 ? 2 : 1;
+  static constexpr int kResident = kTokens < kNarrowTokens && Weights::kPacked ? 2 : 1;
   static constexpr Reuse kReuse = kTokens < kNarrowTokens ? Reuse::kNone : Reuse::kLikely;
   static constexpr int kThreads = 2 * kWarpgroupThreads + (kResident == 1 ? kWarpgroupThreads : 32);
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + 2 * sizeof(typename Weights::Tile);
   static constexpr int kStages = 192 * 1024 / kResident / kStageBytes;
+  static constexpr bool kScaledTokens = Weights::kElementBytes == 1;
   static constexpr int kStoreTokens = 32;
   static constexpr int kStoreBuffers = 4 / kResident;
 
@@ -51,7 +52,8 @@ struct TiledGemm {
     Order order = params.order;
     for (OutputTile tile; order.next(tile);) {
 #pragma unroll 1
-      for (int step = 0; step < params.segments.steps; ++step, ring.advance(kStages)) {
+      for (int step = 0; threadIdx.x % 32 == 0 && step < params.segments.steps;
+           ++step, ring.advance(kStages)) {
         Barrier& full = memory.full[ring.stage];
         memory.empty[ring.stage].wait(ring.phase ^ 1);
         full.arrive_expecting(kStageBytes);
@@ -78,7 +80,7 @@ struct TiledGemm {
           i < kTokens ? args.x.multipliers + min(int64_t{tile.first_token + i}, args.rows - 1)
                       : args.weight_multipliers + tile.expert * args.n +
                             min(int64_t{first_feature + i - kTokens}, args.n - 1);
-      copy_word(&memory.multipliers[warpgroup][i], source);
+      if (kScaledTokens || i >= kTokens) copy_word(&memory.multipliers[warpgroup][i], source);
     }
   }
 
@@ -151,13 +153,12 @@ struct TiledGemm {
     asm volatile("cp.async.wait_all;" ::: "memory");
     named_sync(1 + warpgroup, kWarpgroupThreads);
 
-    constexpr bool kScaled = Weights::kElementBytes == 1;
     float weight_multipliers[2];
     float biases[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int feature = thread / 32 * 16 + lane / 4 + 8 * i;
-      weight_multipliers[i] = kScaled ? multipliers[kTokens + feature] : 1.0F;
+      weight_multipliers[i] = Weights::kPacked ? multipliers[kTokens + feature] : 1.0F;
       biases[i] =
           args.bias ? to_float(args.bias[min(int64_t{first_feature + feature}, args.n - 1)]) : 0.0F;
     }
@@ -175,12 +176,13 @@ struct TiledGemm {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 scale =
-              kScaled
+              kScaledTokens
                   ? *reinterpret_cast<const float2*>(multipliers + token + i / 2 * 8 + lane % 4 * 2)
                   : float2{1.0F, 1.0F};
           const float* sum = sums + token / 2 + 2 * i;
-          pairs[i] = pack_bf16(finish(sum[0], scale.x, weight_multipliers[i % 2], biases[i % 2]),
-                               finish(sum[1], scale.y, weight_multipliers[i % 2], biases[i % 2]));
+          pairs[i] =
+              pack_bf16(finish<Weights>(sum[0], scale.x, weight_multipliers[i % 2], biases[i % 2]),
+                        finish<Weights>(sum[1], scale.y, weight_multipliers[i % 2], biases[i % 2]));
         }
         asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                          shared_address(out + (token - piece) * kTileRowBytes + offset)),
@@ -244,7 +246,7 @@ struct TiledGemm {
     const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
     if (warpgroup == 2) {
       if (kResident == 1) keep_few_registers();
-      if (thread % kWarpgroupThreads == 0) load();
+      if (thread % kWarpgroupThreads < 32) load();
       __syncwarp();
       cluster_leave();
     } else {

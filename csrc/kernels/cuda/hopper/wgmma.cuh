@@ -55,7 +55,7 @@ __device__ __forceinline__ void take_many_registers() {
 // Each function sums over 32 bytes of k, and starts from zero unless `add` is set.
 //   e4m3:            a in registers, b stored [columns, k]
 //   bf16:            a stored [64, k], b stored [columns, k]
-//   bf16_transposed: a in registers, b stored [k, columns]
+//   bf16_registers:  a in registers, b stored [columns, k], or with kTransposed [k, columns]
 template <int kColumns>
 struct Wgmma;
 
@@ -88,7 +88,7 @@ struct Wgmma;
   "{ .reg .pred p; setp.ne.b32 p, %" #add ", 0;\n"                                                \
   "wgmma.mma_async.sync.aligned.m64n" shape " {" MINITE_NAMES_##sums "}, " rest "; }"
 
-#define MINITE_WGMMA(columns, sums, i0, i1, i2, i3, i4, i5)                                       \
+#define MINITE_WGMMA(columns, sums, i0, i1, i2, i3, i4, i5, i6)                                   \
   template <>                                                                                     \
   struct Wgmma<columns> {                                                                         \
     static __device__ __forceinline__ void e4m3(float (&d)[sums], const uint32_t* a, uint64_t b,  \
@@ -104,24 +104,24 @@ struct Wgmma;
                    "%" #i0 ", %" #i1 ", p, 1, 1, 0, 0")                                           \
                    : MINITE_SUMS_##sums : "l"(a), "l"(b), "r"(add));                              \
     }                                                                                             \
-    static __device__ __forceinline__ void bf16_transposed(float (&d)[sums], const uint32_t* a,   \
-                                                           uint64_t b, int add) {                 \
+    template <bool kTransposed>                                                                   \
+    static __device__ __forceinline__ void bf16_registers(float (&d)[sums], const uint32_t* a,    \
+                                                          uint64_t b, int add) {                  \
       asm volatile(MINITE_WGMMA_TEXT(#columns "k16.f32.bf16.bf16", sums, i5,                      \
-                   "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p, 1, 1, 1")                 \
+                   "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p, 1, 1, %" #i6)             \
                    : MINITE_SUMS_##sums                                                           \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));               \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add),                \
+                     "n"(int{kTransposed}));                                                      \
     }                                                                                             \
   };
 
-MINITE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9)
-MINITE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
-MINITE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
-MINITE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
-MINITE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53)
-MINITE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
-MINITE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85)
-MINITE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101)
-MINITE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+MINITE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9, 10)
+MINITE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
+MINITE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
+MINITE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
+MINITE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
+MINITE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
+MINITE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace minite::cuda

@@ -5,6 +5,7 @@
 // fits one block needs one launch.
 #include "kernels/cuda/collective.cuh"
 #include "kernels/cuda/routing/entries.h"
+#include "kernels/cuda/warp.cuh"
 
 namespace minite::cuda {
 namespace {
@@ -92,12 +93,7 @@ __device__ __forceinline__ void count_to_offsets(const RouteArgs& args, int* cou
     for (int first = 0; first <= args.num_experts; first += kWarpLanes) {
       const int expert = first + lane;
       const int own = expert < args.num_experts ? counts[expert] : 0;
-      int sum = own;
-#pragma unroll
-      for (int step = 1; step < kWarpLanes; step *= 2) {
-        const int below = __shfl_up_sync(kAllLanes, sum, step);
-        if (lane >= step) sum += below;
-      }
+      const int sum = sum_up_to_lane(own);
       const int offset = earlier + sum - own;
       if (expert < args.num_experts) counts[expert] = offset;
       if (expert <= args.num_experts && blockIdx.x == 0) args.offsets[expert] = offset;

@@ -1,0 +1,54 @@
+// Plain BF16 [n, k] weights, read by the tensor cores from shared memory.
+#pragma once
+
+#include "kernels/cuda/hopper/operands.cuh"
+
+namespace minite::cuda {
+
+struct DenseWeights {
+  using Partial = FloatPair;
+  using Table = NoTable;
+
+  static constexpr bool kPacked = false;
+  static constexpr float kSumFactor = 1;
+  static constexpr int kElementBytes = 2;
+  static constexpr int kStepElements = kTileRowBytes / 2;
+  static constexpr int kLongestSum = 1 << 20;
+
+  struct Tile {
+    uint8_t bytes[kWarpgroupFeatures * kTileRowBytes];
+  };
+
+  CUtensorMap map;
+  int n;
+  int steps;
+
+  DenseWeights(const GemmArgs& args, int experts)
+      : map(tile_map(args.weight, 2, experts * args.n, args.k, kWarpgroupFeatures)),
+        n(static_cast<int>(args.n)),
+        steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
+
+  static int64_t operand_columns(int64_t k) { return k; }
+
+  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
+                                       Barrier& full, Reuse reuse) const {
+    load_tile(&tile, map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements,
+              full, reuse);
+  }
+
+  template <int kTokens, typename Done>
+  static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,
+                                                  const Table& /*table*/, const void* tokens,
+                                                  bool add, Done previous_done) {
+    const uint64_t a = tile_descriptor(&tile);
+    const uint64_t b = tile_descriptor(tokens);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) Wgmma<kTokens>::bf16(sums, a + 2 * i, b + 2 * i, add || i > 0);
+    wgmma_commit();
+    wgmma_wait<1>();
+    previous_done();
+  }
+};
+
+}  // namespace minite::cuda
