@@ -245,12 +245,12 @@ struct TiledGemm {
     if (kTokens <= kNarrowTokens) release_dependents();
     const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
     if (warpgroup == 2) {
-      if (kResident == 1) keep_few_registers();
+      if (kResident == 1) keep_few_registers<40>();
       if (thread % kWarpgroupThreads < 32) load();
       __syncwarp();
       cluster_leave();
     } else {
-      if (kResident == 1) take_many_registers();
+      if (kResident == 1) take_many_registers<40>();
       multiply(warpgroup);
       cluster_leave();
     }

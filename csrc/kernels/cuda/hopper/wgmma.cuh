@@ -44,12 +44,14 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 }
 
 // A block of one loading and two multiplying warpgroups gives the registers to the latter.
+template <int kLoading = 24>
 __device__ __forceinline__ void keep_few_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoading));
 }
 
+template <int kLoading = 24>
 __device__ __forceinline__ void take_many_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - kLoading) / 2));
 }
 
 // Each function sums over 32 bytes of k, and starts from zero unless `add` is set.
