@@ -60,6 +60,14 @@ def test_logits_give_the_log_probs(load):
     assert model.logits([[1]], [[]])[0].shape == (0, 300)
 
 
+@pytest.mark.parametrize("recipe", ["nvfp4,backward=fp8", "w4a8,backward=fp8"])
+def test_recompute_keeps_the_fp8_gradient(load, recipe):
+    model = load(recipe)
+    expected = gradient(model)
+    model.recompute = True
+    assert (gradient(model) - expected).norm() < 0.01 * expected.norm()
+
+
 def test_recompute_and_accumulation_give_the_same_gradient(load):
     model = load()
     expected = gradient(model)

@@ -138,6 +138,16 @@ def test_each_backward_mode_with_recompute_stays_near_the_bf16_one(load, mode, l
     assert cosine_similarity(flat_gradient(model, batch), flat_gradient(load(), batch), 0) > least
 
 
+@pytest.mark.parametrize("mode", ["bf16", "fp8"])
+def test_a_second_backward_pass_adds_to_the_experts_gradients(load, mode):
+    model, batch = load(f"nvfp4,backward={mode}"), mixed_batch()
+    expected = 2 * flat_gradient(model, batch)
+    for _ in range(2):
+        torch.cat(model.log_probs(*batch)).sum().backward()
+    got = torch.cat([master.grad.flatten() for master in model.parameters()])
+    assert (got - expected).norm() < 0.03 * expected.norm()
+
+
 def test_replay_gives_the_learner_the_samplers_experts(load):
     learner, prompts = load("bf16"), prompts_of([1, 40, 100])
     sampler = minite.Sampler(learner.with_recipe("nvfp4"), cache_tokens=320)

@@ -101,6 +101,17 @@ def test_grouped_linear_matches_float64(device, mode, counts):
         assert error(layer.weight.grad[e], grad_out.T @ values) < 1.3 * TOLERANCES[mode]
 
 
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4,rule=max"])
+def test_fp8_gradients_of_experts_that_span_many_tiles(device, recipe):
+    counts = [700, 0, 129, 300] * (5 if device == "cuda" else 1)
+    layer = GroupedLinear(len(counts), 528, 400, device=device, recipe=f"{recipe},backward=fp8")
+    x, grad = randn(device, sum(counts), 528), randn(device, sum(counts), 400).detach()
+    layer(x, counts).backward(grad)
+    parts = list(zip(x.split(counts), grad.split(counts), layer.weight, strict=True))
+    assert error(x.grad, torch.cat([g @ w for _, g, w in parts])) < TOLERANCES["fp8"]
+    assert error(layer.weight.grad, torch.stack([g.T @ v for v, g, _ in parts])) < TOLERANCES["fp8"]
+
+
 @pytest.mark.parametrize("recipe", ["nvfp4", "w4a8", "w4a16", "nvfp4,activation_outer=static"])
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_a_fault_shows_in_its_row_alone(device, recipe, fault):

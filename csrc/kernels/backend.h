@@ -20,6 +20,7 @@ struct Backend {
   const TokenKernels& tokens;
   const BackwardKernels& backward;
   const RoutingKernels& routing;
+  const ExpertGradientKernels* expert_gradients = nullptr;  // optional: torch stands in
 };
 
 const Backend& reference_backend();

@@ -62,6 +62,7 @@ struct Fp8CastArgs {
   // column i of `transposed` holds row sources[i] of x, or zeros if that is negative. With `plain`,
   // every row of x occurs exactly once; without, rows may repeat.
   const int32_t* sources = nullptr;
+  bool swiglu = false;  // x is [rows, 2k], gate then up, and what is cast is silu(gate) * up
 };
 
 class BackwardKernels {
@@ -77,6 +78,37 @@ class BackwardKernels {
   virtual void score(const ScoreBackwardArgs& args, Stream stream) const = 0;
   virtual void round(const RoundArgs& args, Stream stream) const = 0;
   virtual void cast_fp8(const Fp8CastArgs& args, Stream stream) const = 0;
+};
+
+inline constexpr int kExpertColumnTile = 128;
+
+// out[e] = grad[:, columns of e] * values[:, columns of e]^T, times both multipliers.
+struct ExpertWeightGradientArgs {
+  int32_t num_experts = 0;
+  int64_t n = 0;  // n and k are multiples of 16
+  int64_t k = 0;
+  int64_t columns = 0;
+  const int32_t* ends =
+      nullptr;  // [num_experts]; each has a positive multiple of kExpertColumnTile
+  const uint8_t* grad = nullptr;    // E4M3 [n, columns]
+  const uint8_t* values = nullptr;  // E4M3 [k, columns]
+  const float* grad_multiplier = nullptr;
+  const float* values_multiplier = nullptr;
+  float* out = nullptr;  // [num_experts, n, k]
+  bool add = false;
+};
+
+// The FP8 backward GEMMs of experts.
+class ExpertGradientKernels {
+ public:
+  ExpertGradientKernels() = default;
+  ExpertGradientKernels(const ExpertGradientKernels&) = delete;
+  ExpertGradientKernels& operator=(const ExpertGradientKernels&) = delete;
+  virtual ~ExpertGradientKernels() = default;
+
+  // Both operands are plain E4M3 with multipliers, and there are no sources.
+  virtual void input(const GroupedGemmArgs& args, Stream stream) const = 0;
+  virtual void weight(const ExpertWeightGradientArgs& args, Stream stream) const = 0;
 };
 
 }  // namespace minite

@@ -69,6 +69,7 @@ at::Tensor BlockGradients::through(const Linear& linear, const Prepared& input,
   if (wants(linear.bias)) buffer_for(linear.bias).add_(grad_output.sum(0, false, at::kFloat));
   Entry& entry = entries_[index_of(linear.weight)];
   const LinearGradients gradients = linear_backward(linear, {.values = input.values,
+                                                             .gate_up = input.gate_up,
                                                              .multipliers = input.multipliers,
                                                              .groups = input.groups,
                                                              .grad_output = grad_output,

@@ -123,7 +123,7 @@ LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& 
                             steps.mlp_input);
     const RowInput gated{.op = RowOp::kSwiGlu, .x = steps.gate_up};
     if (keep == Keep::kStepsOnly) {
-      steps.mlp_output = prepare_rows(mlp.down.engine, {}, gated, {}, /*keep_values=*/true);
+      steps.mlp_output.gate_up = steps.gate_up;
       return result;
     }
     result.output.addend =

@@ -157,7 +157,7 @@ ThreeTensors cast_fp8_op(const at::Tensor& x, const at::Tensor& amax, std::strin
     call.check.whole_blocks("the length of sources", places.size(0));
     call.check.range("sources", places, -1, x.size(0));
   }
-  const Fp8Copies copies = cast_fp8(call.engine, matrix, scale, true, true, places);
+  const Fp8Copies copies = cast_fp8(call.engine, {matrix, scale, places}, true, true);
   return {copies.plain, copies.transposed, copies.multiplier};
 }
 

@@ -30,6 +30,41 @@ at::Tensor repeated(const at::Tensor& multiplier, at::IntArrayRef shape) {
   return multiplier.expand(shape).clone(at::MemoryFormat::Contiguous);
 }
 
+at::Tensor torch_fp8_input_gradient(const Fp8Copies& grad, const Fp8Copies& weight,
+                                    const at::Tensor& ends) {
+  if (grad.plain.is_cpu()) {
+    return product(decoded(grad.plain, grad.multiplier),
+                   decoded(weight.transposed, weight.multiplier).mT(), ends)
+        .to(at::kBFloat16);
+  }
+  const at::Tensor a = as_e4m3(grad.plain);
+  const at::Tensor b = as_e4m3(weight.transposed).mT();
+  if (!ends.defined()) {
+    return at::_scaled_mm(a, b, grad.multiplier, weight.multiplier, {}, {}, at::kBFloat16,
+                          /*use_fast_accum=*/true);
+  }
+  return at::_scaled_grouped_mm(a, b, repeated(grad.multiplier, {a.size(0)}),
+                                repeated(weight.multiplier, {b.size(0), b.size(2)}), ends, {}, {},
+                                at::kBFloat16, /*use_fast_accum=*/true);
+}
+
+at::Tensor torch_fp8_weight_gradient(const Fp8Copies& grad, const Fp8Copies& values,
+                                     const at::Tensor& ends) {
+  if (grad.transposed.is_cpu()) {
+    return product(decoded(grad.transposed, grad.multiplier),
+                   decoded(values.transposed, values.multiplier).t(), ends);
+  }
+  const at::Tensor a = as_e4m3(grad.transposed);
+  const at::Tensor b = as_e4m3(values.transposed).t();
+  if (!ends.defined()) {
+    return at::_scaled_mm(a, b, grad.multiplier, values.multiplier, {}, {}, at::kFloat,
+                          /*use_fast_accum=*/true);
+  }
+  return at::_scaled_grouped_mm(a, b, repeated(grad.multiplier, {ends.size(0) * a.size(0)}),
+                                repeated(values.multiplier, {ends.size(0) * b.size(1)}), ends, {},
+                                {}, at::kBFloat16, /*use_fast_accum=*/true);
+}
+
 }  // namespace
 
 at::ScalarType multiply_type(c10::Device device) {
@@ -76,46 +111,64 @@ at::Tensor add_weight_gradient(const Engine& engine, const at::Tensor& total,
   return total.defined() && type == at::kFloat ? total.addmm_(a, b) : add_to(total, a.mm(b));
 }
 
-at::Tensor fp8_input_gradient(const Fp8Copies& grad, const Fp8Copies& weight,
-                              const at::Tensor& ends) {
+at::Tensor fp8_input_gradient(const Engine& engine, const Fp8Copies& grad, const Fp8Copies& weight,
+                              const Groups& groups) {
   const ProfileRange range("minite::gemm");
-  if (grad.plain.is_cpu()) {
-    return product(decoded(grad.plain, grad.multiplier),
-                   decoded(weight.transposed, weight.multiplier).mT(), ends)
-        .to(at::kBFloat16);
+  const ExpertGradientKernels* own = engine.kernels->expert_gradients;
+  if (own == nullptr || !groups.offsets.defined()) {
+    return torch_fp8_input_gradient(grad, weight, groups.ends());
   }
-  const at::Tensor a = as_e4m3(grad.plain);
-  const at::Tensor b = as_e4m3(weight.transposed).mT();
-  if (!ends.defined()) {
-    return at::_scaled_mm(a, b, grad.multiplier, weight.multiplier, {}, {}, at::kBFloat16,
-                          /*use_fast_accum=*/true);
-  }
-  return at::_scaled_grouped_mm(a, b, repeated(grad.multiplier, {a.size(0)}),
-                                repeated(weight.multiplier, {b.size(0), b.size(2)}), ends, {}, {},
-                                at::kBFloat16, /*use_fast_accum=*/true);
+  const int64_t rows = grad.plain.size(0);
+  const at::IntArrayRef shape = weight.transposed.sizes();
+  const at::Tensor row_multipliers = repeated(grad.multiplier, {rows});
+  const at::Tensor weight_multipliers = repeated(weight.multiplier, shape.slice(0, 2));
+  at::Tensor out = allocate({rows, shape[1]}, at::kBFloat16, engine.device);
+  own->input({.gemm = {.format = {NumberFormat::kFp8, NumberFormat::kFp8},
+                       .rows = rows,
+                       .n = shape[1],
+                       .k = shape[2],
+                       .x = {grad.plain.data_ptr(), pointer<float>(row_multipliers)},
+                       .weight = weight.transposed.data_ptr(),
+                       .weight_multipliers = pointer<float>(weight_multipliers),
+                       .out = pointer<Bf16>(out)},
+              .num_experts = static_cast<int32_t>(shape[0]),
+              .weight_stride = shape[1] * shape[2],
+              .offsets = pointer<int32_t>(groups.offsets),
+              .gathered = {}},
+             engine.stream());
+  return out;
 }
 
-at::Tensor fp8_weight_gradient(const Fp8Copies& grad, const Fp8Copies& values,
-                               const at::Tensor& ends) {
+at::Tensor add_fp8_weight_gradient(const Engine& engine, const at::Tensor& total,
+                                   const Fp8Copies& grad, const Fp8Copies& values,
+                                   const at::Tensor& ends) {
   const ProfileRange range("minite::gemm");
-  if (grad.transposed.is_cpu()) {
-    return product(decoded(grad.transposed, grad.multiplier),
-                   decoded(values.transposed, values.multiplier).t(), ends);
+  const ExpertGradientKernels* own = engine.kernels->expert_gradients;
+  if (own == nullptr || !ends.defined()) {
+    return add_to(total, torch_fp8_weight_gradient(grad, values, ends));
   }
-  const at::Tensor a = as_e4m3(grad.transposed);
-  const at::Tensor b = as_e4m3(values.transposed).t();
-  if (!ends.defined()) {
-    return at::_scaled_mm(a, b, grad.multiplier, values.multiplier, {}, {}, at::kFloat,
-                          /*use_fast_accum=*/true);
-  }
-  return at::_scaled_grouped_mm(a, b, repeated(grad.multiplier, {ends.size(0) * a.size(0)}),
-                                repeated(values.multiplier, {ends.size(0) * b.size(1)}), ends, {},
-                                {}, at::kBFloat16, /*use_fast_accum=*/true);
+  const int64_t n = grad.transposed.size(0);
+  const int64_t k = values.transposed.size(0);
+  at::Tensor out =
+      total.defined() ? total : allocate({ends.size(0), n, k}, at::kFloat, engine.device);
+  own->weight({.num_experts = static_cast<int32_t>(ends.size(0)),
+               .n = n,
+               .k = k,
+               .columns = grad.transposed.size(1),
+               .ends = pointer<int32_t>(ends),
+               .grad = pointer<uint8_t>(grad.transposed),
+               .values = pointer<uint8_t>(values.transposed),
+               .grad_multiplier = pointer<float>(grad.multiplier),
+               .values_multiplier = pointer<float>(values.multiplier),
+               .out = pointer<float>(out),
+               .add = total.defined()},
+              engine.stream());
+  return out;
 }
 
 PaddedGroups pad_groups(const Groups& groups, int64_t rows) {
   if (!groups.offsets.defined()) return {};
-  constexpr int64_t kTile = 128;
+  constexpr int64_t kTile = kExpertColumnTile;
   const at::Tensor counts = groups.offsets.diff();
   const int64_t num_experts = counts.size(0);
   const at::Tensor lengths = counts.clamp_min(1).add_(kTile - 1).bitwise_and_(-kTile);

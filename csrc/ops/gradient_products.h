@@ -1,5 +1,5 @@
 // The two GEMMs of a linear layer's backward pass, for one weight or for a group of experts.
-// They are free of the zero-gap rules, so torch runs them.
+// They are free of the zero-gap rules, so torch runs them unless the back end has its own.
 #pragma once
 
 #include "ops/routing.h"
@@ -25,12 +25,13 @@ at::Tensor add_weight_gradient(const Engine& engine, const at::Tensor& total,
                                const at::Tensor& ends);
 
 // From grad.plain and weight.transposed.
-at::Tensor fp8_input_gradient(const Fp8Copies& grad, const Fp8Copies& weight,
-                              const at::Tensor& ends);
+at::Tensor fp8_input_gradient(const Engine& engine, const Fp8Copies& grad, const Fp8Copies& weight,
+                              const Groups& groups);
 
 // From the transposed copies, whose experts are those of pad_groups().
-at::Tensor fp8_weight_gradient(const Fp8Copies& grad, const Fp8Copies& values,
-                               const at::Tensor& ends);
+at::Tensor add_fp8_weight_gradient(const Engine& engine, const at::Tensor& total,
+                                   const Fp8Copies& grad, const Fp8Copies& values,
+                                   const at::Tensor& ends);
 
 // Rows laid out so that each expert has whole tiles, and at least one: blocks along the rows then
 // stay within an expert, and torch's FP8 GEMM refuses an empty sum. All int32.

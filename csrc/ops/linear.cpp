@@ -44,9 +44,9 @@ at::Tensor vendor_multiply(const Linear& linear, const Prepared& input) {
     return linear.bias.defined() ? at::addmm(linear.bias, input.data, linear.weight.t())
                                  : input.data.mm(linear.weight.t());
   }
-  const auto& [offsets, sources] = input.groups;
+  const at::Tensor& sources = input.groups.sources;
   return at::_grouped_mm(sources.defined() ? input.data.index_select(0, sources) : input.data,
-                         linear.weight.mT(), offsets.slice(0, 1));
+                         linear.weight.mT(), input.groups.ends());
 }
 
 void multiply_experts(const Linear& linear, const Prepared& input, const GemmArgs& args) {

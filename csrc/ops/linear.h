@@ -99,6 +99,7 @@ struct Prepared {
   at::Tensor values{};       // BF16 [rows, k]; may be undefined unless it was asked for
   at::Tensor data{};         // the GEMM's operand
   at::Tensor multipliers{};  // FP32 [rows], with quantised activations
+  at::Tensor gate_up{};      // for a backward pass, in place of values: what SwiGLU makes them from
   Groups groups{};           // for a layer of experts
 };
 

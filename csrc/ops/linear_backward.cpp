@@ -6,10 +6,6 @@
 namespace minite {
 namespace {
 
-at::Tensor ends_of(const Groups& groups) {
-  return groups.offsets.defined() ? groups.offsets.slice(0, 1) : at::Tensor();
-}
-
 at::Tensor plain_weight(const Linear& linear, std::span<const at::Tensor> masters) {
   if (linear.backward_weight.defined()) return linear.backward_weight;
   if (linear.policy.weights == NumberType::kBf16) return linear.weight;
@@ -17,6 +13,12 @@ at::Tensor plain_weight(const Linear& linear, std::span<const at::Tensor> master
   at::Tensor weight = allocate(linear.shape(), at::kBFloat16, linear.engine.device);
   stack_rows(weight, masters);
   return weight;
+}
+
+at::Tensor values_of(const Linear& linear, const LinearBackwardInput& input) {
+  if (input.values.defined()) return input.values;
+  return prepare_rows(linear.engine, {}, {.op = RowOp::kSwiGlu, .x = input.gate_up}, {}, true)
+      .values;
 }
 
 // The numbers that the forward GEMM saw.
@@ -32,13 +34,13 @@ at::Tensor rounded_values(const Linear& linear, const at::Tensor& values) {
 }
 
 LinearGradients bf16_backward(const Linear& linear, const LinearBackwardInput& input) {
-  const at::Tensor ends = ends_of(input.groups);
+  const at::Tensor ends = input.groups.ends();
   LinearGradients result;
   if (input.wants_input) {
     result.input = input_gradient(input.grad_output, plain_weight(linear, input.masters), ends);
   }
   if (input.wants_weight) {
-    at::Tensor values = input.values;
+    at::Tensor values = values_of(linear, input);
     if (linear.policy.backward == BackwardMode::kDequantized) {
       values = rounded_values(linear, values);
     }
@@ -49,13 +51,19 @@ LinearGradients bf16_backward(const Linear& linear, const LinearBackwardInput& i
   return result;
 }
 
-// Row multipliers are a fixed share of each row's amax, which saves a pass over the values.
-at::Tensor values_amax(const Linear& linear, const LinearBackwardInput& input) {
+// Row multipliers are a fixed share of each row's amax. That saves a pass over the values, and
+// with SwiGLU they then need not exist at all.
+Fp8Source values_source(const Linear& linear, const LinearBackwardInput& input,
+                        const at::Tensor& sources) {
   if (linear.policy.activations != NumberType::kNvfp4 || linear.input_amax.defined() ||
       !input.multipliers.defined()) {
-    return amax_of(linear.engine, input.values, /*per_row=*/false);
+    const at::Tensor values = values_of(linear, input);
+    return {values, amax_of(linear.engine, values, /*per_row=*/false), sources};
   }
-  return input.multipliers.amax(0, /*keepdim=*/true).mul_(rule_range(linear.policy.rule));
+  const bool swiglu = !input.values.defined();
+  return {swiglu ? input.gate_up : input.values,
+          input.multipliers.amax(0, /*keepdim=*/true).mul_(rule_range(linear.policy.rule)), sources,
+          swiglu};
 }
 
 LinearGradients fp8_backward(const Linear& linear, const LinearBackwardInput& input) {
@@ -65,18 +73,19 @@ LinearGradients fp8_backward(const Linear& linear, const LinearBackwardInput& in
                               : amax_of(engine, input.grad_output, /*per_row=*/false);
   const PaddedGroups padded =
       input.wants_weight ? pad_groups(input.groups, input.grad_output.size(0)) : PaddedGroups{};
-  const Fp8Copies grad =
-      cast_fp8(engine, input.grad_output, amax, input.wants_input, input.wants_weight, padded.rows);
+  const Fp8Copies grad = cast_fp8(engine, {input.grad_output, amax, padded.rows}, input.wants_input,
+                                  input.wants_weight);
   LinearGradients result;
   if (input.wants_input) {
     result.input = fp8_input_gradient(
-        grad, {.transposed = linear.backward_weight, .multiplier = linear.backward_multiplier},
-        ends_of(input.groups));
+        engine, grad,
+        {.transposed = linear.backward_weight, .multiplier = linear.backward_multiplier},
+        input.groups);
   }
   if (input.wants_weight) {
     const Fp8Copies values =
-        cast_fp8(engine, input.values, values_amax(linear, input), false, true, padded.sources);
-    result.weight = add_to(input.grad_weight, fp8_weight_gradient(grad, values, padded.ends));
+        cast_fp8(engine, values_source(linear, input, padded.sources), false, true);
+    result.weight = add_fp8_weight_gradient(engine, input.grad_weight, grad, values, padded.ends);
   }
   return result;
 }
@@ -87,7 +96,7 @@ LinearGradients nvfp4_backward(const Linear& linear, const LinearBackwardInput& 
   LinearGradients result;
   if (input.wants_input) {
     result.input = input_gradient(round_to_nvfp4(engine, input.grad_output, {.stochastic = true}),
-                                  linear.backward_weight, ends_of(input.groups));
+                                  linear.backward_weight, input.groups.ends());
   }
   if (!input.wants_weight) return result;
   const auto rounded = [&](at::Tensor x, const at::Tensor& places, bool stochastic) {
@@ -100,7 +109,7 @@ LinearGradients nvfp4_backward(const Linear& linear, const LinearBackwardInput& 
   const PaddedGroups padded = pad_groups(input.groups, input.grad_output.size(0));
   result.weight =
       add_weight_gradient(engine, input.grad_weight, rounded(input.grad_output, padded.rows, true),
-                          rounded(input.values, padded.sources, false), padded.ends);
+                          rounded(values_of(linear, input), padded.sources, false), padded.ends);
   return result;
 }
 
@@ -151,7 +160,7 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
     return amax.defined() ? amax.amax(0, /*keepdim=*/true) : amax_of(engine, rounded, false);
   };
   if (policy.backward == BackwardMode::kFp8) {
-    cast_fp8(engine, rounded, whole_amax(),
+    cast_fp8(engine, {rounded, whole_amax()},
              {.transposed = copy, .multiplier = linear.backward_multiplier});
   } else if (amax.defined() &&
              (policy.backward == BackwardMode::kDequantized || policy.weight_tiles)) {

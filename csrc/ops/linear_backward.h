@@ -14,6 +14,7 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
 
 struct LinearBackwardInput {
   at::Tensor values{};                    // the forward pass's BF16 input, [rows, k]
+  at::Tensor gate_up{};                   // in place of values: what SwiGLU makes them from
   at::Tensor multipliers{};               // that input's, if it was quantised
   Groups groups{};                        // with experts
   at::Tensor grad_output{};               // BF16 [rows, n]

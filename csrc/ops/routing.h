@@ -20,6 +20,11 @@ void check_router_shape(RouterShape shape);
 struct Groups {
   at::Tensor offsets{};  // [num_experts + 1]
   at::Tensor sources{};  // [rows]; undefined if the input is in rows already
+
+  // As torch's grouped GEMMs take them.
+  [[nodiscard]] at::Tensor ends() const {
+    return offsets.defined() ? offsets.slice(0, 1) : offsets;
+  }
 };
 
 struct Routing {

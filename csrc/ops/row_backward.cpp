@@ -34,30 +34,32 @@ at::Tensor swiglu_backward(const Engine& engine, const at::Tensor& gate_up,
   return grad;
 }
 
-void cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
-              const Fp8Copies& out, const at::Tensor& sources) {
+void cast_fp8(const Engine& engine, const Fp8Source& source, const Fp8Copies& out) {
   const ProfileRange range("minite::quantize");
   engine.kernels->backward.cast_fp8(
-      {.rows = x.size(0),
-       .k = x.size(1),
-       .x = pointer<Bf16>(x),
-       .amax = pointer<float>(amax),
+      {.rows = source.x.size(0),
+       .k = source.width(),
+       .x = pointer<Bf16>(source.x),
+       .amax = pointer<float>(source.amax),
        .plain = pointer<uint8_t>(out.plain),
        .transposed = pointer<uint8_t>(out.transposed),
        .padded_rows = out.transposed.defined() ? out.transposed.size(1) : 0,
        .multiplier = pointer<float>(out.multiplier),
-       .sources = pointer<int32_t>(sources)},
+       .sources = pointer<int32_t>(source.sources),
+       .swiglu = source.swiglu},
       engine.stream());
 }
 
-Fp8Copies cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, bool plain,
-                   bool transposed, const at::Tensor& sources) {
-  const int64_t padded_rows =
-      sources.defined() ? sources.size(0) : (x.size(0) + kBlockSize - 1) / kBlockSize * kBlockSize;
+Fp8Copies cast_fp8(const Engine& engine, const Fp8Source& source, bool plain, bool transposed) {
+  const int64_t rows = source.x.size(0);
+  const int64_t padded_rows = source.sources.defined()
+                                  ? source.sources.size(0)
+                                  : (rows + kBlockSize - 1) / kBlockSize * kBlockSize;
   Fp8Copies out{.multiplier = allocate({1}, at::kFloat, engine.device)};
-  if (plain) out.plain = allocate(x.sizes(), at::kByte, engine.device);
-  if (transposed) out.transposed = allocate({x.size(1), padded_rows}, at::kByte, engine.device);
-  cast_fp8(engine, x, amax, out, sources);
+  if (plain) out.plain = allocate({rows, source.width()}, at::kByte, engine.device);
+  if (transposed)
+    out.transposed = allocate({source.width(), padded_rows}, at::kByte, engine.device);
+  cast_fp8(engine, source, out);
   return out;
 }
 

@@ -27,10 +27,17 @@ struct Fp8Copies {
   at::Tensor multiplier{};  // FP32 [1]
 };
 
-// `sources` is optional; see Fp8CastArgs.
-void cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax,
-              const Fp8Copies& out, const at::Tensor& sources = {});
-Fp8Copies cast_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, bool plain,
-                   bool transposed, const at::Tensor& sources = {});
+// See Fp8CastArgs.
+struct Fp8Source {
+  at::Tensor x{};
+  at::Tensor amax{};
+  at::Tensor sources{};  // optional
+  bool swiglu = false;
+
+  [[nodiscard]] int64_t width() const { return x.size(1) / (swiglu ? 2 : 1); }
+};
+
+void cast_fp8(const Engine& engine, const Fp8Source& source, const Fp8Copies& out);
+Fp8Copies cast_fp8(const Engine& engine, const Fp8Source& source, bool plain, bool transposed);
 
 }  // namespace minite

@@ -3,20 +3,23 @@
 namespace minite {
 namespace {
 
-Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKernels& attention) {
+Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKernels& attention,
+                 const ExpertGradientKernels* expert_gradients = nullptr) {
   return {name,
           gemm,
           cuda::format_kernels(),
           attention,
           cuda::token_kernels(),
           cuda::backward_kernels(),
-          cuda::routing_kernels()};
+          cuda::routing_kernels(),
+          expert_gradients};
 }
 
 }  // namespace
 
 const Backend& hopper_backend() {
-  static const Backend backend = assemble("hopper", cuda::hopper_gemm(), cuda::hopper_attention());
+  static const Backend backend = assemble("hopper", cuda::hopper_gemm(), cuda::hopper_attention(),
+                                          &cuda::hopper_expert_gradients());
   return backend;
 }
 

@@ -78,6 +78,10 @@ __global__ void __launch_bounds__(kNormThreads, kOctets == 1 ? 2 : 1)
   }
 }
 
+__device__ __forceinline__ float quick_sigmoid(float x) {
+  return __fdividef(1.0F, 1.0F + exp2_approx(x * -kLog2OfE));
+}
+
 __global__ void __launch_bounds__(kThreads) swiglu_backward(SwiGluBackwardArgs args) {
   float largest = 0;
   for (int64_t row = blockIdx.x; row < args.rows; row += gridDim.x) {
@@ -88,7 +92,7 @@ __global__ void __launch_bounds__(kThreads) swiglu_backward(SwiGluBackwardArgs a
       const Floats8 grad = load_floats(args.grad_values + row * args.k + column);
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
-        const float sigmoid = __fdividef(1.0F, 1.0F + exp2_approx(gate[i] * -kLog2OfE));
+        const float sigmoid = quick_sigmoid(gate[i]);
         const float silu = gate[i] * sigmoid;
         gate[i] = grad[i] * up[i] * fmaf(silu, 1.0F - sigmoid, sigmoid);
         up[i] = grad[i] * silu;
@@ -260,6 +264,7 @@ __device__ __forceinline__ uint32_t gather_bytes(const uint32_t* words, int inde
 
 // A thread turns 16 rows of 8 values over in its registers. A warp is 8 threads wide and 4 high,
 // so both copies are written in runs of 64 bytes.
+template <bool kSwiGlu>
 __global__ void __launch_bounds__(kCastThreads) cast_tiles(Fp8CastArgs args, unsigned row_tiles) {
   const float amax = *args.amax;
   if (blockIdx.x == 0 && threadIdx.x == 0) *args.multiplier = fp8_multiplier(amax);
@@ -282,15 +287,23 @@ __global__ void __launch_bounds__(kCastThreads) cast_tiles(Fp8CastArgs args, uns
     }
   }
   uint4 octets[kCastRows] = {};
+  uint4 ups[kCastRows] = {};
 #pragma unroll
   for (int r = 0; r < kCastRows; ++r) {
-    if (sources[r] >= 0) octets[r] = load_octet(args.x + sources[r] * args.k + column);
+    const Bf16* x = args.x + sources[r] * args.k * (kSwiGlu ? 2 : 1) + column;
+    if (sources[r] >= 0) octets[r] = load_octet(x);
+    if (kSwiGlu && sources[r] >= 0) ups[r] = load_octet(x + args.k);
   }
   const float scale = fp8_encode_scale(amax);
   uint32_t words[2][kCastRows];
 #pragma unroll
   for (int r = 0; r < kCastRows; ++r) {
-    const Floats8 x = widen_octet(octets[r]);
+    Floats8 x = widen_octet(octets[r]);
+    if constexpr (kSwiGlu) {
+      const Floats8 up = widen_octet(ups[r]);
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) x[i] = x[i] * quick_sigmoid(x[i]) * up[i];
+    }
     words[0][r] = four_e4m3(x.values, scale);
     words[1][r] = four_e4m3(x.values + 4, scale);
     if (args.plain != nullptr && sources[r] >= 0) {
@@ -371,8 +384,8 @@ class CudaBackwardKernels final : public BackwardKernels {
     const int64_t rows = std::max({args.rows, args.padded_rows, int64_t{1}});
     const auto row_tiles = static_cast<unsigned>(ceil_div(args.k, kCastTile));
     const auto blocks = static_cast<unsigned>(ceil_div(rows, kCastTile) * row_tiles);
-    launch("cast_fp8", cast_tiles, {.grid = blocks, .block = kCastThreads}, stream, args,
-           row_tiles);
+    launch("cast_fp8", args.swiglu ? cast_tiles<true> : cast_tiles<false>,
+           {.grid = blocks, .block = kCastThreads}, stream, args, row_tiles);
   }
 };
 

@@ -14,6 +14,7 @@ const AttentionKernels& portable_attention();
 const TokenKernels& token_kernels();
 const BackwardKernels& backward_kernels();
 const RoutingKernels& routing_kernels();
+const ExpertGradientKernels& hopper_expert_gradients();
 
 // How quantised activations reach the tensor cores: code * block scale (or the E4M3 value), widened
 // without loss. kBf16 is plain [rows, k]. kE4M3 pads each row with zeros to a multiple of 64 bytes,

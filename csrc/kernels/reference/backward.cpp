@@ -115,7 +115,10 @@ class Backward final : public BackwardKernels {
     for (int64_t row = 0; row < cast_rows(args); ++row) {
       const int64_t source = cast_source(args, row);
       for (int64_t i = 0; source >= 0 && i < args.k; ++i) {
-        const uint8_t byte = encode_e4m3(to_float(args.x[source * args.k + i]) * encode);
+        const Bf16* x = args.x + source * args.k * (args.swiglu ? 2 : 1) + i;
+        float value = to_float(*x);
+        if (args.swiglu) value = (value * sigmoid(value)) * to_float(x[args.k]);
+        const uint8_t byte = encode_e4m3(value * encode);
         if (args.plain != nullptr) args.plain[source * args.k + i] = byte;
         if (args.transposed != nullptr) args.transposed[i * args.padded_rows + row] = byte;
       }

@@ -80,7 +80,10 @@ void cast_band(const Fp8CastArgs& args, float encode, int64_t first_row) {
       const int64_t source = reference::cast_source(args, first_row + row);
       if (source < 0) continue;
       const int64_t at = source * args.k + column;
-      narrow_u8(bytes[row], e4m3_bytes(round_e4m3(load(args.x + at) * encode)));
+      const Bf16* x = args.x + at + (args.swiglu ? source * args.k : 0);
+      Floats value = load(x);
+      if (args.swiglu) value = (value * sigmoid(value)) * load(x + args.k);
+      narrow_u8(bytes[row], e4m3_bytes(round_e4m3(value * encode)));
       if (args.plain != nullptr) std::memcpy(args.plain + at, bytes[row], kWidth);
     }
     for (int i = 0; args.transposed != nullptr && i < kWidth; ++i) {

@@ -54,6 +54,7 @@ __device__ __forceinline__ void take_many_registers() {
 
 // Each function sums over 32 bytes of k, and starts from zero unless `add` is set.
 //   e4m3:            a in registers, b stored [columns, k]
+//   e4m3_stored:     a stored [64, k], b stored [columns, k]
 //   bf16:            a stored [64, k], b stored [columns, k]
 //   bf16_transposed: a in registers, b stored [k, columns]
 template <int kColumns>
@@ -97,6 +98,12 @@ struct Wgmma;
                    "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}, %" #i4 ", p, 1, 1")                    \
                    : MINITE_SUMS_##sums                                                           \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));               \
+    }                                                                                             \
+    static __device__ __forceinline__ void e4m3_stored(float (&d)[sums], uint64_t a, uint64_t b,  \
+                                                       int add) {                                 \
+      asm volatile(MINITE_WGMMA_TEXT(#columns "k32.f32.e4m3.e4m3", sums, i2,                      \
+                   "%" #i0 ", %" #i1 ", p, 1, 1")                                                 \
+                   : MINITE_SUMS_##sums : "l"(a), "l"(b), "r"(add));                              \
     }                                                                                             \
     static __device__ __forceinline__ void bf16(float (&d)[sums], uint64_t a, uint64_t b,         \
                                                 int add) {                                        \

@@ -1,0 +1,223 @@
+// The FP8 backward GEMMs of experts. Unlike torch's, these write the weights' gradient as FP32,
+// which saves a pass over all the experts.
+#include "kernels/cuda/families.h"
+#include "kernels/cuda/hopper/tiled_gemm.cuh"
+
+namespace minite::cuda {
+namespace {
+
+// Plain E4M3 rows as the weights of a tiled GEMM.
+struct E4M3Weights {
+  static constexpr int kElementBytes = 1;
+  static constexpr int kStepElements = kTileRowBytes;
+  static constexpr int kLongestSum = DenseWeights::kLongestSum;
+  using Tile = DenseWeights::Tile;
+  using Table = DenseWeights::Table;
+
+  CUtensorMap map;
+  int n;
+  int steps;
+
+  E4M3Weights(const GemmArgs& args, int experts)
+      : map(tile_map(args.weight, 1, experts * args.n, args.k, kWarpgroupFeatures)),
+        n(static_cast<int>(args.n)),
+        steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
+
+  static int64_t operand_columns(int64_t k) { return k; }
+
+  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
+                                       Barrier& full, Reuse reuse) const {
+    load_tile(&tile, map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements,
+              full, reuse);
+  }
+
+  template <int kTokens, typename Done>
+  static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,
+                                                  const Table& /*table*/, const void* tokens,
+                                                  bool add, Done previous_done) {
+    const uint64_t a = tile_descriptor(&tile);
+    const uint64_t b = tile_descriptor(tokens);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      Wgmma<kTokens>::e4m3_stored(sums, a + 2 * i, b + 2 * i, add || i > 0);
+    wgmma_commit();
+    wgmma_wait<1>();
+    previous_done();
+  }
+};
+
+// A pair of blocks takes a square of one expert's gradient, and sums over that expert's rows. Each
+// block has half of the square's output features, and loads half of its input features for both.
+struct WeightGradient {
+  static constexpr int kSide = 256;
+  static constexpr int kHalf = kSide / 2;
+  static constexpr int kStages = 4;
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static_assert(kExpertColumnTile == kTileRowBytes);
+
+  struct Memory {
+    uint8_t values[kStages][kSide * kTileRowBytes];
+    E4M3Weights::Tile grads[kStages][2];
+    Barrier full[kStages];
+    Barrier empty[kStages];
+  };
+
+  struct Params {
+    CUtensorMap grad;
+    CUtensorMap values;
+    ExpertWeightGradientArgs args;
+    int squares_across;
+    int squares_each;
+  };
+
+  struct Square {
+    int expert;
+    int top;  // this block's first output feature
+    int left;
+    int first_column;
+    int steps;
+  };
+
+  const Params& params;
+  Memory& memory;
+
+  __device__ __forceinline__ bool find(int round, Square& square) const {
+    const int index = (round * gridDim.x + blockIdx.x) / 2;
+    const int expert = index / params.squares_each;
+    if (expert >= params.args.num_experts) return false;
+    const int within = index % params.squares_each;
+    const int first = expert == 0 ? 0 : params.args.ends[expert - 1];
+    square = {expert,
+              within / params.squares_across * kSide + static_cast<int>(blockIdx.x % 2) * kHalf,
+              within % params.squares_across * kSide, first,
+              (params.args.ends[expert] - first) / kTileRowBytes};
+    return true;
+  }
+
+  __device__ void load() const {
+    const int half = blockIdx.x % 2;
+    RingPosition ring;
+    Square square;
+    for (int round = 0; find(round, square); ++round) {
+#pragma unroll 1
+      for (int step = 0; step < square.steps; ++step, ring.advance(kStages)) {
+        const int column = square.first_column + step * kTileRowBytes;
+        Barrier& full = memory.full[ring.stage];
+        memory.empty[ring.stage].wait(ring.phase ^ 1);
+        full.arrive_expecting(sizeof memory.values[0] + sizeof memory.grads[0]);
+        load_tile_for_pair(memory.values[ring.stage] + half * kHalf * kTileRowBytes, params.values,
+                           square.left + half * kHalf, column, full);
+        load_tile(memory.grads[ring.stage], params.grad, square.top, column, full);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(const float (&sums)[kSide / 2], const Square& square,
+                                        int warpgroup, float scale) const {
+    const ExpertWeightGradientArgs& args = params.args;
+    const int thread = threadIdx.x % kWarpgroupThreads;
+    const int top =
+        square.top + warpgroup * kWarpgroupFeatures + thread / 32 * 16 + thread % 32 / 4;
+    if (top >= args.n) return;  // n is a multiple of 16, so both of a thread's rows are in or out
+    const int left = square.left + thread % 4 * 2;
+    float* out = args.out + (square.expert * args.n + top) * args.k + left;
+#pragma unroll
+    for (int i = 0; i < kSide / 2; i += 2) {
+      if (left + i / 4 * 8 >= args.k) break;
+      auto* place = reinterpret_cast<float2*>(out + i / 2 % 2 * 8 * args.k + i / 4 * 8);
+      const float2 pair{sums[i] * scale, sums[i + 1] * scale};
+      // No other thread adds to this place: the atomic only saves waiting for a load.
+      if (args.add) {
+        atomicAdd(place, pair);
+      } else {
+        __stcs(place, pair);
+      }
+    }
+  }
+
+  __device__ void multiply(int warpgroup) const {
+    const float scale = *params.args.grad_multiplier * *params.args.values_multiplier;
+    const int lane = threadIdx.x % 32;
+    RingPosition ring;
+    Square square;
+    for (int round = 0; find(round, square); ++round) {
+      float sums[kSide / 2];
+      int previous = 0;
+      const auto release = [&] {
+        if (lane < 2) memory.empty[previous].arrive_in(lane);
+      };
+#pragma unroll 1
+      for (int step = 0; step < square.steps; ++step, ring.advance(kStages)) {
+        memory.full[ring.stage].wait(ring.phase);
+        E4M3Weights::multiply<kSide>(sums, memory.grads[ring.stage][warpgroup], {},
+                                     memory.values[ring.stage], step > 0, [&] {
+                                       if (step > 0) release();
+                                     });
+        previous = ring.stage;
+      }
+      wgmma_wait<0>();
+      pin(sums);
+      release();
+      store(sums, square, warpgroup, scale);
+    }
+  }
+
+  __device__ void run() const {
+    const int thread = threadIdx.x;
+    if (thread < kStages) {
+      memory.full[thread].init(1);
+      memory.empty[thread].init(2 * 2 * kWarpgroupThreads / 32);  // the warps of both blocks
+      publish_barriers();
+    }
+    cluster_sync();
+    const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
+    if (warpgroup == 2) {
+      keep_few_registers();
+      if (thread % kWarpgroupThreads == 0) load();
+      __syncwarp();
+      cluster_leave();
+    } else {
+      take_many_registers();
+      multiply(warpgroup);
+      __syncwarp();
+      cluster_leave();
+    }
+  }
+};
+
+__global__ void __launch_bounds__(WeightGradient::kThreads, 1)
+    expert_weight_gradient(const __grid_constant__ WeightGradient::Params params) {
+  WeightGradient{params, block_memory<WeightGradient::Memory>()}.run();
+}
+
+class HopperExpertGradients final : public ExpertGradientKernels {
+ public:
+  void input(const GroupedGemmArgs& args, Stream stream) const override {
+    tiled_gemm<E4M3Weights, false>(args.gemm, ExpertOrder<256>(args), stream);
+  }
+
+  void weight(const ExpertWeightGradientArgs& args, Stream stream) const override {
+    constexpr int kSide = WeightGradient::kSide;
+    const auto across = static_cast<int>(ceil_div(args.k, kSide));
+    const auto each = static_cast<int>(ceil_div(args.n, kSide)) * across;
+    const WeightGradient::Params params{tile_map(args.grad, 1, args.n, args.columns, kSide / 2),
+                                        tile_map(args.values, 1, args.k, args.columns, kSide / 2),
+                                        args, across, each};
+    const LaunchShape shape{
+        .grid = dim3(2 * std::min(each * args.num_experts, multiprocessors() / 2)),
+        .block = WeightGradient::kThreads,
+        .shared_bytes = sizeof(WeightGradient::Memory),
+        .cluster = 2};
+    launch("expert_weight_gradient", expert_weight_gradient, shape, stream, params);
+  }
+};
+
+}  // namespace
+
+const ExpertGradientKernels& hopper_expert_gradients() {
+  static const HopperExpertGradients kernels;
+  return kernels;
+}
+
+}  // namespace minite::cuda
