@@ -12,10 +12,12 @@ namespace minite::cuda {
 template <typename Weights, typename Order, bool kSegmented>
 struct TiledGemm {
   static constexpr int kTokens = Order::kTokens;
-  static constexpr int kNarrowTokens = 64;  // an expert's short last tile multiplies only these
+  static constexpr bool kFew = kTokens <= 32;
+  static constexpr int kNarrowTokens =
+      kFew ? 16 : 64;  // an expert's short last tile multiplies only these
   // With few tokens, widening the weights takes the time, and needs more warps to hide its waits.
-  static constexpr int kResident = kTokens < kNarrowTokens && Weights::kPacked ? 2 : 1;
-  static constexpr Reuse kReuse = kTokens < kNarrowTokens ? Reuse::kNone : Reuse::kLikely;
+  static constexpr int kResident = kFew && Weights::kPacked ? 2 : 1;
+  static constexpr Reuse kReuse = kFew ? Reuse::kNone : Reuse::kLikely;
   static constexpr int kThreads = 2 * kWarpgroupThreads + (kResident == 1 ? kWarpgroupThreads : 32);
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kStageBytes = kTokenBytes + 2 * sizeof(typename Weights::Tile);
@@ -171,7 +173,7 @@ struct TiledGemm {
       uint8_t* out = memory.out[warpgroup][buffer];
       buffer = (buffer + 1) % kStoreBuffers;
 #pragma unroll
-      for (int token = piece; token < piece + kStoreTokens; token += 16) {
+      for (int token = piece; token < min(piece + kStoreTokens, 2 * kSums); token += 16) {
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -221,7 +223,7 @@ struct TiledGemm {
     int buffer = 0;
     Order order = params.order;
     for (OutputTile tile; order.next(tile);) {
-      if constexpr (Order::kRagged && kTokens > kNarrowTokens) {
+      if constexpr (Order::kRagged) {
         if (tile.tokens <= kNarrowTokens) {
           run_tile<kNarrowTokens>(warpgroup, tile, ring, buffer);
           continue;
@@ -242,7 +244,7 @@ struct TiledGemm {
     memory.table.fill(thread);
     cluster_sync();
     wait_for_inputs();
-    if (kTokens <= kNarrowTokens) release_dependents();
+    if (kFew) release_dependents();
     const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
     if (warpgroup == 2) {
       if (kResident == 1) keep_few_registers<40>();

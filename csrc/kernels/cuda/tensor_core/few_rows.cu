@@ -3,7 +3,6 @@
 #include <type_traits>
 
 #include "kernels/cuda/tensor_core/product.cuh"
-#include "kernels/cuda/tune.h"
 
 namespace minite::cuda::tensor_core {
 namespace {
@@ -98,7 +97,7 @@ struct Shape {
 
 template <typename S, typename Work>
 __global__ void __maxnreg__(S::kRegisters)
-    few_rows(const __grid_constant__ Work work, unsigned row_blocks, int mode) {
+    few_rows(const __grid_constant__ Work work, unsigned row_blocks) {
   extern __shared__ float partial[];  // [segments, kRows, kPitch]
   release_dependents();
   const int lane = threadIdx.x % kWarpLanes;
@@ -116,14 +115,6 @@ __global__ void __maxnreg__(S::kRegisters)
     for (int w = 0; w < S::kWide; ++w) load_weights(weights[w], p, n_tile + w, k_tile, k_end);
   };
   load_batch();
-  if (std::is_same_v<typename S::Tile, PackedTile> && (mode & 1)) {
-    const int bytes = (ceil_div(k_end, kTileK) - k_tile) * PackedTile::kBytes;
-    for (int w = 0; w < S::kWide; ++w) {
-      for (int at = 2 * S::kDepth * PackedTile::kBytes + lane * 64; at < bytes;
-           at += 64 * kWarpLanes)
-        prefetch(packed_tile(p, n_tile + w, k_tile) + at);
-    }
-  }
   // The block's size is a multiple of kColumns, so a thread finishes outputs of one column only.
   const int64_t n = n_tile * kTileN + threadIdx.x % S::kColumns;
   if (p.weight_multipliers != nullptr && n < p.n) prefetch(p.weight_multipliers + n);
@@ -141,18 +132,6 @@ __global__ void __maxnreg__(S::kRegisters)
       for (int i = 0; i < 2 * S::kDepth; ++i) {
         if (first + i * kHalfK < k_end) x[i][r] = load_cached(from + i * kHalfK);
       }
-    }
-    if (S::kHigh == 1 && (mode & 2)) {
-      const int ahead = (k_tile + S::kDepth + lane % 4) * kTileK;
-      if (ahead < k_end)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(
-            p.activations() + min(top + lane / 4, p.rows - 1) * p.k + ahead));
-    }
-    if (std::is_same_v<typename S::Tile, PackedTile> && (mode & 4)) {
-      const int at = lane * 128;
-      if (at < min(ceil_div(k_end, kTileK) - k_tile - S::kDepth, S::kDepth) * PackedTile::kBytes)
-        asm volatile(
-            "prefetch.global.L1 [%0];" ::"l"(packed_tile(p, n_tile, k_tile + S::kDepth) + at));
     }
 #pragma unroll
     for (int i = 0; i < 2 * S::kDepth; ++i) {
@@ -200,7 +179,7 @@ void launch_shape(const Work& p, Stream stream) {
           .block = static_cast<unsigned>(p.segments * kWarpLanes),
           .shared_bytes = p.segments * S::kRows * S::kPitch * sizeof(float),
           .overlap = true},
-         stream, p, row_blocks, TUNE("TC", 0));
+         stream, p, row_blocks);
 }
 
 template <typename Tile, typename Work>
