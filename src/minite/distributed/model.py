@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from minite.distributed.packing import pack_block
@@ -58,11 +59,16 @@ class ShardedModel(Model):
             for _ in self._whole_masters(dtype):
                 pass
 
-    def _run(self, scoring: Any) -> list[Tensor]:
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        run = partial(super().forward, *args, **kwargs)
         if not torch.is_grad_enabled():
-            return self.forward(scoring)
+            return run()
         with self._gather.skipped():
-            return self(scoring)
+            return super().__call__(run)
+
+    def forward(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:  # type: ignore[override]
+        """Takes its arguments bound, as FSDP2's hook would search every token for tensors."""
+        return run()
 
     def _run_layers(self, scoring: Any) -> tuple[Tensor, Tensor | None]:
         if torch.is_grad_enabled():
@@ -80,8 +86,9 @@ class ShardedModel(Model):
         """Shards empty parameters first, so that no more than one is ever whole."""
         shapes = {name: shape for block in self._blocks for name, shape in block.items()}
         self._adopt({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self.ranks.device.type)
-        for module in (*self.model.layers, self):
+        mesh = init_device_mesh(self.ranks.device.type, (self.ranks.size,))
+        modules: list[Any] = [*self.model.layers, self]
+        for module in modules:
             # The embeddings and the head are whole in the store: nothing gathers them again.
             fully_shard(
                 module, mesh=mesh, mp_policy=_PRECISION, reshard_after_forward=module is not self
