@@ -1,18 +1,19 @@
-// Plain BF16 [n, k] weights, read by the tensor cores from shared memory.
+// Plain BF16 or E4M3 [n, k] weights, read by the tensor cores from shared memory.
 #pragma once
 
 #include "kernels/cuda/hopper/operands.cuh"
 
 namespace minite::cuda {
 
-struct DenseWeights {
+template <int kBytes>
+struct PlainWeights {
   using Partial = FloatPair;
   using Table = NoTable;
 
-  static constexpr bool kPacked = false;
+  static constexpr bool kPacked = kBytes == 1;  // E4M3 has multipliers, as packed weights do
   static constexpr float kSumFactor = 1;
-  static constexpr int kElementBytes = 2;
-  static constexpr int kStepElements = kTileRowBytes / 2;
+  static constexpr int kElementBytes = kBytes;
+  static constexpr int kStepElements = kTileRowBytes / kBytes;
   static constexpr int kLongestSum = 1 << 20;
 
   struct Tile {
@@ -23,8 +24,8 @@ struct DenseWeights {
   int n;
   int steps;
 
-  DenseWeights(const GemmArgs& args, int experts)
-      : map(tile_map(args.weight, 2, experts * args.n, args.k, kWarpgroupFeatures)),
+  PlainWeights(const GemmArgs& args, int experts)
+      : map(tile_map(args.weight, kBytes, experts * args.n, args.k, kWarpgroupFeatures)),
         n(static_cast<int>(args.n)),
         steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
 
@@ -44,11 +45,20 @@ struct DenseWeights {
     const uint64_t b = tile_descriptor(tokens);
     wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) Wgmma<kTokens>::bf16(sums, a + 2 * i, b + 2 * i, add || i > 0);
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kBytes == 1) {
+        Wgmma<kTokens>::e4m3_stored(sums, a + 2 * i, b + 2 * i, add || i > 0);
+      } else {
+        Wgmma<kTokens>::bf16(sums, a + 2 * i, b + 2 * i, add || i > 0);
+      }
+    }
     wgmma_commit();
     wgmma_wait<1>();
     previous_done();
   }
 };
+
+using DenseWeights = PlainWeights<2>;
+using E4M3Weights = PlainWeights<1>;
 
 }  // namespace minite::cuda

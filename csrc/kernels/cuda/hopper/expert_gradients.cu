@@ -1,51 +1,11 @@
 // The FP8 backward GEMMs of experts. Unlike torch's, these write the weights' gradient as FP32,
 // which saves a pass over all the experts.
 #include "kernels/cuda/families.h"
+#include "kernels/cuda/hopper/dense_weights.cuh"
 #include "kernels/cuda/hopper/tiled_gemm.cuh"
 
 namespace minite::cuda {
 namespace {
-
-// Plain E4M3 rows as the weights of a tiled GEMM.
-struct E4M3Weights {
-  static constexpr int kElementBytes = 1;
-  static constexpr int kStepElements = kTileRowBytes;
-  static constexpr int kLongestSum = DenseWeights::kLongestSum;
-  using Tile = DenseWeights::Tile;
-  using Table = DenseWeights::Table;
-
-  CUtensorMap map;
-  int n;
-  int steps;
-
-  E4M3Weights(const GemmArgs& args, int experts)
-      : map(tile_map(args.weight, 1, experts * args.n, args.k, kWarpgroupFeatures)),
-        n(static_cast<int>(args.n)),
-        steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
-
-  static int64_t operand_columns(int64_t k) { return k; }
-
-  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
-                                       Barrier& full, Reuse reuse) const {
-    load_tile(&tile, map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements,
-              full, reuse);
-  }
-
-  template <int kTokens, typename Done>
-  static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,
-                                                  const Table& /*table*/, const void* tokens,
-                                                  bool add, Done previous_done) {
-    const uint64_t a = tile_descriptor(&tile);
-    const uint64_t b = tile_descriptor(tokens);
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      Wgmma<kTokens>::e4m3_stored(sums, a + 2 * i, b + 2 * i, add || i > 0);
-    wgmma_commit();
-    wgmma_wait<1>();
-    previous_done();
-  }
-};
 
 // A pair of blocks takes a square of one expert's gradient, and sums over that expert's rows. Each
 // block has half of the square's output features, and loads half of its input features for both.
@@ -173,12 +133,12 @@ struct WeightGradient {
     cluster_sync();
     const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
     if (warpgroup == 2) {
-      keep_few_registers();
+      keep_few_registers<40>();
       if (thread % kWarpgroupThreads == 0) load();
       __syncwarp();
       cluster_leave();
     } else {
-      take_many_registers();
+      take_many_registers<40>();
       multiply(warpgroup);
       __syncwarp();
       cluster_leave();
