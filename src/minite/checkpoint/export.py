@@ -89,9 +89,10 @@ def export(
                 f"the recipe {chosen} quantises nothing: give --recipe nvfp4, or --format bf16"
             )
         data = DataOptions(os.fspath(data)) if isinstance(data, str | os.PathLike) else data
-        data = data or source.data
-        if input_amax is None and data and any(p["activations"] == "nvfp4" for p in policies):
-            input_amax = calibrate(source.folder, chosen, data, calibration_prompts, device)
+        if input_amax is None and any(policy["activations"] == "nvfp4" for policy in policies):
+            data = data or source.prompts()
+            if data:
+                input_amax = calibrate(source.folder, chosen, data, calibration_prompts, device)
         notes["recipe"], place = chosen.to_dict(), resolve_device(device)
         items = quantized_items(
             shapes, lambda n: checkpoint.read(n, shapes[n]).to(place), chosen, input_amax or {}
@@ -152,10 +153,13 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: in
     total = held = 0
 
     def flush() -> None:
+        file = folder / str(len(contents))
         try:
-            save_file(shard, folder / str(len(contents)), {"format": "pt"})
+            save_file(shard, file, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"could not write the export: {error}") from None
+        # safetensors makes private files, which a server under another account could not read.
+        file.chmod(folder.stat().st_mode & 0o666)
         contents.append(list(shard))
         shard.clear()
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from minite.data.examples import DataOptions
+from minite.data.hub import is_dataset
 from minite.errors import InputError
 from minite.model.files import find_folder
 from minite.recipe import Recipe
@@ -27,15 +28,31 @@ class Source:
         manifest = run.read_manifest()
         if manifest is None:
             return cls(folder)
-        if not run.model.is_dir():
-            raise InputError(
-                f"the run in {folder} has not ended, so it has no model yet. To end it at its last "
-                "checkpoint, run `minite train` again with steps= that checkpoint's step"
-            )
         try:
             settings = manifest["config"]
-            return cls(
-                run.model, Recipe.resolve(settings["recipe"]), DataOptions(**settings["data"])
+            steps, recipe, data = (
+                settings["steps"],
+                settings["recipe"],
+                DataOptions(**settings["data"]),
             )
         except (KeyError, TypeError):
             raise InputError(f"the record of the run in {folder} is damaged") from None
+        # A run that was extended keeps the model of its earlier end until it ends again.
+        done = max((line["step"] for line in run.read("metrics")), default=steps)
+        if not run.model.is_dir() or done != steps:
+            older = f", or give {run.model} for the weights of its earlier end" * run.model.is_dir()
+            raise InputError(
+                f"the run in {folder} has not ended. Run `minite train` again, with steps= its "
+                f"last checkpoint's step to end it there{older}"
+            )
+        return cls(run.model, Recipe.resolve(recipe), data)
+
+    def prompts(self) -> DataOptions | None:
+        """The run's data, which may have moved since, or be named relative to another folder."""
+        if self.data and not (
+            is_dataset(self.data.path) or Path(self.data.path).expanduser().exists()
+        ):
+            raise InputError(
+                f"the run's prompts are not at {self.data.path}: give them with --data"
+            )
+        return self.data
