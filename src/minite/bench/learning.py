@@ -64,7 +64,7 @@ def update(bench: Workbench, batch: int, length: int) -> Iterator[Row]:
     if batch > 1 or not bench.on_gpu:
         baselines.append("transformers")
     case = f"learner {batch}x{length}"
-    return bench.contest(case, trial, recipes, baselines, transformers_trial)
+    return bench.contest(case, trial, recipes, baselines, transformers_trial, backward=True)
 
 
 @dataclass

@@ -126,13 +126,16 @@ class Workbench:
         recipes: Sequence[str],
         baselines: Sequence[str] = tuple(BF16_ENGINES),
         outside: Callable[[torch.dtype], Trial] | None = None,
+        backward: bool = False,
     ) -> Iterator[Row]:
         """Races `trial` under our recipes against the fastest BF16, and against transformers."""
         chosen = self.baselines or baselines
         engines = {name: partial(trial, r) for name, r in BF16_ENGINES.items() if name in chosen}
         transformers: dict[str, Side] = {}
         if outside is not None and "transformers" in chosen:
-            dtypes = ("bfloat16",) if self.on_gpu else ("bfloat16", "float32")
+            dtypes = ["bfloat16"] if self.on_gpu else ["bfloat16", "float32"]
+            if backward and not self.on_gpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                dtypes.remove("bfloat16")  # torch's fallback would take minutes, only to lose
             transformers = {
                 f"transformers-{d}": partial(outside, getattr(torch, d)) for d in dtypes
             }
