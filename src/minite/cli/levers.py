@@ -62,7 +62,7 @@ def sensitivity(
     new, unseen = study.sparing(spared), next(batches)
     if out:
         out.write_text(yaml.safe_dump(new.to_dict(), sort_keys=False))
-    figures = {
+    figures: dict[str, Any] = {
         "recipe": str(new),
         "kl_before": study.kl_of(base, unseen),
         "kl_after": study.kl_of(new, unseen),
