@@ -65,6 +65,14 @@ struct Fp8CastArgs {
   bool swiglu = false;  // x is [rows, 2k], gate then up, and what is cast is silu(gate) * up
 };
 
+// Turns a BF16 gradient into FP32, or adds it to one.
+struct WidenArgs {
+  int64_t count = 0;  // a multiple of 16
+  const Bf16* x = nullptr;
+  float* out = nullptr;
+  bool add = false;
+};
+
 class BackwardKernels {
  public:
   BackwardKernels() = default;
@@ -76,6 +84,7 @@ class BackwardKernels {
   virtual void swiglu(const SwiGluBackwardArgs& args, Stream stream) const = 0;
   virtual void rotate(const RotateBackwardArgs& args, Stream stream) const = 0;
   virtual void score(const ScoreBackwardArgs& args, Stream stream) const = 0;
+  virtual void widen(const WidenArgs& args, Stream stream) const = 0;
   virtual void round(const RoundArgs& args, Stream stream) const = 0;
   virtual void cast_fp8(const Fp8CastArgs& args, Stream stream) const = 0;
 };

@@ -78,8 +78,15 @@ at::ScalarType multiply_type(c10::Device device) {
   return !device.is_cpu() || cpu_has_bf16 ? at::kBFloat16 : at::kFloat;
 }
 
-at::Tensor add_to(const at::Tensor& total, const at::Tensor& part) {
-  return total.defined() ? total.add_(part) : part.to(at::kFloat);
+at::Tensor add_to(const Engine& engine, const at::Tensor& total, const at::Tensor& part) {
+  if (part.scalar_type() == at::kFloat) return total.defined() ? total.add_(part) : part;
+  // torch's kernels for mixed types reach half the memory bandwidth.
+  at::Tensor out = total.defined() ? total : allocate(part.sizes(), at::kFloat, engine.device);
+  const at::Tensor narrow = dense(part);
+  engine.kernels->backward.widen(
+      {narrow.numel(), pointer<Bf16>(narrow), pointer<float>(out), total.defined()},
+      engine.stream());
+  return out;
 }
 
 at::Tensor input_gradient(const at::Tensor& grad, const at::Tensor& weight,
@@ -102,13 +109,14 @@ at::Tensor add_weight_gradient(const Engine& engine, const at::Tensor& total,
     if (std::string_view(engine.kernels->name) != "hopper" && a.is_cuda()) {
       part.masked_fill_(ends.diff(1, 0, ends.new_zeros({1})).eq(0).view({-1, 1, 1}), 0);
     }
-    return add_to(total, part);
+    return add_to(engine, total, part);
   }
   if (a.is_cuda()) {
     at::Tensor out = total;
     return total.defined() ? at::addmm_out(out, total, a, b, at::kFloat) : at::mm(a, b, at::kFloat);
   }
-  return total.defined() && type == at::kFloat ? total.addmm_(a, b) : add_to(total, a.mm(b));
+  return total.defined() && type == at::kFloat ? total.addmm_(a, b)
+                                               : add_to(engine, total, a.mm(b));
 }
 
 at::Tensor fp8_input_gradient(const Engine& engine, const Fp8Copies& grad, const Fp8Copies& weight,
@@ -145,7 +153,7 @@ at::Tensor add_fp8_weight_gradient(const Engine& engine, const at::Tensor& total
   const ProfileRange range("minite::gemm");
   const ExpertGradientKernels* own = engine.kernels->expert_gradients;
   if (own == nullptr || !ends.defined()) {
-    return add_to(total, torch_fp8_weight_gradient(grad, values, ends));
+    return add_to(engine, total, torch_fp8_weight_gradient(grad, values, ends));
   }
   const int64_t n = grad.transposed.size(0);
   const int64_t k = values.transposed.size(0);

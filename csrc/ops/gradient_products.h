@@ -11,7 +11,7 @@ namespace minite {
 at::ScalarType multiply_type(c10::Device device);
 
 // total + part in FP32, in place if `total` is defined.
-at::Tensor add_to(const at::Tensor& total, const at::Tensor& part);
+at::Tensor add_to(const Engine& engine, const at::Tensor& total, const at::Tensor& part);
 
 // In all of these, `ends` is undefined for one weight. For experts it is int32 [num_experts], where
 // each one's rows end, and weights and their gradients have a leading dimension of experts.

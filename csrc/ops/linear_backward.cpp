@@ -175,7 +175,8 @@ LinearGradients linear_backward(const Linear& linear, const LinearBackwardInput&
   const BackwardMode mode = linear.policy.backward;
   if (grad.size(0) == 0) {
     return {allocate({0, linear.k}, at::kBFloat16, grad.device()),
-            add_to(input.grad_weight, allocate_zeros(linear.shape(), at::kFloat, grad.device()))};
+            add_to(linear.engine, input.grad_weight,
+                   allocate_zeros(linear.shape(), at::kFloat, grad.device()))};
   }
   const auto backward = mode == BackwardMode::kFp8     ? fp8_backward
                         : mode == BackwardMode::kNvfp4 ? nvfp4_backward

@@ -321,6 +321,31 @@ __global__ void __launch_bounds__(kCastThreads) cast_tiles(Fp8CastArgs args, uns
   }
 }
 
+constexpr int kWidenQuads = 4;
+
+// A thread takes fours of values, so that a warp's stores are one run.
+__global__ void __launch_bounds__(kThreads) widen_values(WidenArgs args) {
+  const auto place = [](int j) {
+    return (int64_t{blockIdx.x} * kWidenQuads + j) * kThreads + threadIdx.x;
+  };
+  auto* out = reinterpret_cast<float4*>(args.out);
+  uint2 parts[kWidenQuads] = {};
+  float4 totals[kWidenQuads] = {};
+#pragma unroll
+  for (int j = 0; j < kWidenQuads; ++j) {
+    if (4 * place(j) >= args.count) continue;
+    parts[j] = reinterpret_cast<const uint2*>(args.x)[place(j)];
+    if (args.add) totals[j] = out[place(j)];
+  }
+#pragma unroll
+  for (int j = 0; j < kWidenQuads; ++j) {
+    if (4 * place(j) >= args.count) continue;
+    const Floats8 x = widen_octet({parts[j].x, parts[j].y, 0, 0});
+    out[place(j)] = {totals[j].x + x[0], totals[j].y + x[1], totals[j].z + x[2],
+                     totals[j].w + x[3]};
+  }
+}
+
 constexpr int kRoundThreads = 128;
 
 __global__ void __launch_bounds__(kRoundThreads) round_blocks(RoundArgs args) {
@@ -371,6 +396,12 @@ class CudaBackwardKernels final : public BackwardKernels {
     const int64_t blocks = args.logits.rows * ceil_div(args.logits.vocab, kScoreSpan);
     launch("score backward", score_backward,
            {.grid = static_cast<unsigned>(blocks), .block = kThreads}, stream, args);
+  }
+
+  void widen(const WidenArgs& args, Stream stream) const override {
+    const int64_t grid = ceil_div(args.count, 4 * kWidenQuads * kThreads);
+    launch("widen", widen_values, {.grid = static_cast<unsigned>(grid), .block = kThreads}, stream,
+           args);
   }
 
   void round(const RoundArgs& args, Stream stream) const override {

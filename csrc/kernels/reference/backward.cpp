@@ -103,6 +103,11 @@ class Backward final : public BackwardKernels {
     }
   }
 
+  void widen(const WidenArgs& args, Stream /*stream*/) const override {
+    for (int64_t i = 0; i < args.count; ++i)
+      args.out[i] = to_float(args.x[i]) + (args.add ? args.out[i] : 0.0F);
+  }
+
   void round(const RoundArgs& args, Stream /*stream*/) const override {
     for (int64_t block = 0; block < args.rows * args.k / kBlockSize; ++block)
       round_block(args, block);

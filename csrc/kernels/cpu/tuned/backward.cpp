@@ -168,6 +168,13 @@ class Backward final : public BackwardKernels {
     });
   }
 
+  void widen(const WidenArgs& args, Stream /*stream*/) const override {
+    parallel_for(args.count / kWidth, 4, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin * kWidth; i < end * kWidth; i += kWidth)
+        store(args.out + i, load(args.x + i) + (args.add ? load(args.out + i) : Floats{}));
+    });
+  }
+
   void round(const RoundArgs& args, Stream /*stream*/) const override {
     parallel_for(args.rows * args.k / kBlockSize, 200, [&](int64_t begin, int64_t end) {
       for (int64_t block = begin; block < end; ++block) round_block(args, block);
