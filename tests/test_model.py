@@ -78,6 +78,22 @@ def test_recompute_and_accumulation_give_the_same_gradient(load):
     assert (got - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_a_device_short_of_memory_gives_the_same_gradient(tiny_folder, device, monkeypatch, family):
+    roomy = minite.Model.from_pretrained(tiny_folder(family), device=device)
+    roomy.recompute = True
+    monkeypatch.setattr("minite.model.model._has_room", lambda *_: False)
+    lean, expected = roomy.with_recipe("nvfp4"), gradient(roomy)
+    assert lean.memory()["learner_copy_bytes"] == 0 < roomy.memory()["learner_copy_bytes"]
+    assert (gradient(lean) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_assigning_a_state_dict_keeps_the_head_tied(load):
+    model = load()
+    model.load_state_dict({k: 2 * v for k, v in model.state_dict().items()}, assign=True)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
 def test_a_frozen_parameter_gets_no_gradient(load):
     model = load()
     attention = model.model.layers[0].self_attn

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import pad, rms_norm
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
@@ -296,6 +297,20 @@ def test_the_report_gives_padding_and_reasons():
     report = minite.convert(model, quiet=True).conversion
     assert "padded from [8, 40] to [8, 48]" in report.swapped["odd"]
     assert "not plain torch.nn.Linear" in report.left["attention.out_proj"]
+
+
+def test_layers_that_others_have_wrapped_are_left():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    model[0].forward = model[0].forward
+    prune.random_unstructured(model[1], "weight", 0.5)
+    left = minite.convert(model, quiet=True).conversion.left
+    assert "replaced its forward" in left["0"] and "pruning" in left["1"]
+
+
+def test_a_shallow_copy_leaves_the_original_working():
+    layer, x = Linear(16, 16), torch.ones(16)
+    expected = copy.copy(layer)(x)
+    assert torch.equal(layer(x), expected)
 
 
 def test_tensor_stats_counts_a_known_block():

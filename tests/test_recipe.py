@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import torch
 
 import minite
 from minite import Recipe
+from minite.recipe import check_backward
 
 UP = "model.layers.3.mlp.up_proj"
 
@@ -64,6 +66,7 @@ def test_overrides_reach_the_models_layers(tiny_folder):
         ("nvfp4,mlp:kv_cache=fp8", "cannot set 'kv_cache'"),
         ("nvfp4,keep_bf16=layers.9", "'layers.9' matches no layer"),
         ("nvfp4,keep_bf16=q_proj", "run as one GEMM"),
+        ("nvfp4,lm_head:weights=nvfp4", "always run in BF16"),
         ("missing.yaml", "cannot read the recipe"),
         ({"rule": 3}, "rule must be text"),
     ],
@@ -81,3 +84,11 @@ def test_the_command_says_which_recipes_have_a_gap(cli):
     )
     assert status == 0 and table.count("no: ") == 2 and table.count("yes") == 1
     assert cli("recipes", "nvfp5")[0] == 2
+
+
+@pytest.mark.parametrize(("card", "grouped"), [((8, 6), False), ((8, 9), True), ((12, 0), True)])
+def test_fp8_backward_is_refused_on_a_card_without_it(monkeypatch, card, grouped):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    check_backward(UP, {"backward": "bf16"}, grouped, torch.device("cuda"))
+    with pytest.raises(minite.InputError, match="Use backward=bf16"):
+        check_backward(UP, {"backward": "fp8"}, grouped, torch.device("cuda"))

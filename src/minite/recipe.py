@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
 import yaml
 
 from minite._native import ops
@@ -183,6 +184,20 @@ class Recipe:
 
 
 RecipeLike: TypeAlias = Recipe | str | os.PathLike[str] | Mapping[str, Any]
+
+
+def check_backward(
+    name: str, policy: Mapping[str, str], grouped: bool, device: torch.device
+) -> None:
+    """Refuses a backward mode that the card lacks, before a forward pass is spent on it."""
+    if policy["backward"] != "fp8" or device.type != "cuda":
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    if major != 9 if grouped else (major, minor) < (8, 9):
+        needed = "with experts needs a Hopper GPU (sm_90)" if grouped else "needs sm_89 or later"
+        raise InputError(
+            f"{name}: backward=fp8 {needed}, but this card is sm_{major}{minor}. Use backward=bf16"
+        )
 
 
 def _need(holds: bool, name: str, kind: str, value: object) -> None:

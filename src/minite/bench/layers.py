@@ -99,7 +99,9 @@ def moe(bench: Workbench, tokens: int) -> Iterator[Row]:
             model.model.layers[0](scoring, x, None)[0].backward(grad)
 
         seconds = _mean_seconds(run, bench.device).seconds
-        return Trial(seconds, {"experts_touched": len(scoring.choices().unique())})
+        touched = len(scoring.choices().unique())
+        sync = seconds_for(model.sync, bench.device)  # once a step, not once a micro-batch
+        return Trial(seconds, {"experts_touched": touched, "untimed_sync_ms": 1e3 * sync})
 
     return bench.contest(f"moe {tokens}", trial, ["nvfp4", "nvfp4,backward=fp8"])
 

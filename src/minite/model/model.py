@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from minite._native import classes, resolve_device
+from minite._native import classes, ops, resolve_device
 from minite.errors import InputError
 from minite.model import files
 from minite.model.checkpoint import Checkpoint
@@ -22,7 +22,7 @@ from minite.model.experts import RoutingTally, join_routes, route_lengths
 from minite.model.modules import DecoderLayer, fetch, register
 from minite.model.prepacked import fit_recipe, load_codes
 from minite.packing import PackedModule, whole
-from minite.recipe import Recipe, RecipeLike
+from minite.recipe import Recipe, RecipeLike, check_backward
 
 TokenLists = Iterable[Iterable[int]]
 
@@ -328,6 +328,12 @@ class Model(PackedModule):
         masters = sum(p.numel() * p.element_size() for p in self.parameters())
         return self.packed().memory() | {"master_bytes": masters}
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(*args, **kwargs)
+        if self.config.tied and self.has_masters:  # `assign=True` makes two parameters of the one.
+            self.lm_head.weight = self.model.embed_tokens.weight
+        return result
+
     def __getstate__(self) -> dict[str, Any]:
         self._need_masters("be copied")
         return super().__getstate__() | {"_store": None, "_packed_from": None}
@@ -349,6 +355,7 @@ class Model(PackedModule):
             self._num_shards > 0,
             _has_room(config, device, self._num_shards),
         )
+        _check_layers(self._recipe, store.linear_layers(), self.has_masters, device)
         self._store, self._store_device = store, device
         self.input_amax = self.input_amax
 
@@ -431,6 +438,21 @@ def _has_static_scale(store: Any, name: str) -> bool:
 def ample_memory(num_parameters: int, num_shards: int) -> float:
     """Masters, gradients and AdamW take 16 bytes a parameter. This leaves room for more."""
     return num_parameters * (16 / max(num_shards, 1) + 10)
+
+
+def _check_layers(
+    recipe: Recipe, layers: Mapping[str, Mapping[str, str]], learns: bool, device: torch.device
+) -> None:
+    projections = [name for name in layers if name.endswith("_proj")]
+    for pattern, fields in recipe.overrides.items():
+        keeps_bf16 = set(fields.values()) <= {"bf16"}
+        if not keeps_bf16 and not any(ops.name_matches(pattern, name) for name in projections):
+            raise InputError(
+                f"the override '{pattern}' matches only embeddings, norms, routers or the head, "
+                "which always run in BF16"
+            )
+    for name in projections if learns else ():
+        check_backward(name, layers[name], ".experts." in name, device)
 
 
 def _has_room(config: ModelConfig, device: torch.device, num_shards: int) -> bool:

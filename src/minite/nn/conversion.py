@@ -129,6 +129,10 @@ def _reason_to_leave(name: str, module: nn.Module, recipe: Recipe) -> str:
     policies = [recipe.policy_for(part) for part in weights]
     if all(policy["weights"] == policy["backward"] == "bf16" for policy in policies):
         return "the recipe keeps it in BF16"
+    if "forward" in module.__dict__:
+        return "another library has replaced its forward, as device_map and offloading do"
+    if not all(isinstance(weight, nn.Parameter) for weight in weights.values()):
+        return "its weight is computed at each call, as with pruning"
     if any(nn.parameter.is_lazy(w) or not w.numel() for w in weights.values()):
         return "it has no weights"
     if name in weights:
@@ -179,6 +183,8 @@ def _swap(name: str, module: Any, recipe: Recipe) -> None:
 def _restore(module: nn.Module) -> None:
     if original := module.__dict__.get("_original_class"):
         module.__class__ = original
+        if "_old_forward" in module.__dict__:  # accelerate's hooks keep a bound method.
+            module.__dict__["_old_forward"] = original.forward.__get__(module)
         for attribute in _ADDED:
             module.__dict__.pop(attribute, None)
 

@@ -1,5 +1,6 @@
 """What all drop-in layers share."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,6 +37,8 @@ class Layer(PackedModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_packed_from": None})
+        # A shallow copy would otherwise take them from the original.
+        self.projections = {name: copy.copy(one) for name, one in self.projections.items()}
         for projection in self.projections.values():
             projection.attach(self)
 

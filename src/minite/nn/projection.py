@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from minite._native import classes, ops
 from minite.errors import InputError
+from minite.recipe import check_backward
 
 BLOCK = 16
 # x, a norm's gain, and a grouped layer's offsets and sources.
@@ -65,6 +66,7 @@ class Projection:
         self._padded = padded_shape(weight.shape, self.policy)
         form = (self._padded, bias is not None, self.op, self.epsilon, weight.device)
         if form != self._form:
+            check_backward(self.name, self.policy, weight.dim() == 3, weight.device)
             self.core = classes.PackedLinear.create(self.name, self.policy, *form)
             self._form = form
         bias = None if bias is None else _widen(bias, self._padded[-2])
