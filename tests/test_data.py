@@ -182,3 +182,34 @@ def test_a_long_prompt_is_found_before_it_is_drawn(prompts_of):
 def test_pieces_keep_characters_whole(prompts_of):
     prompts = prompts_of("a€b", chat_template=False)
     assert prompts.pieces(prompts.encode(prompts.examples[0])) == ["a", "", "", "€", "b"]
+
+
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
+PARTS = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in ASKED]
+ANSWERED = [*ASKED, {"role": "assistant", "content": "2"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompt"),
+    [
+        ("numpy.csv", f'prompt,label\n"[{ASKED[0]}\n {ASKED[1]}]",2.0\n', ASKED),
+        ("parts.jsonl", json.dumps({"prompt": PARTS, "label": 2}), ASKED),
+        ("answered.jsonl", json.dumps({"messages": ANSWERED}), ASKED),
+        ("wrapped.json", json.dumps({"data": [{"prompt": "a", "label": 2}]}, indent=1), "a"),
+        ("pandas.json", json.dumps({"prompt": {"0": "a"}, "label": {"0": 2.0}}), "a"),
+        ("plain.tsv", 'prompt\tlabel\n"Two" is what?\t2\n', '"Two" is what?'),
+    ],
+)
+def test_what_other_tools_write(name, content, prompt, tmp_path):
+    (tmp_path / name).write_text(content)
+    (example,) = load_examples(DataOptions(str(tmp_path / name)), need_labels=True)
+    assert (example.prompt, example.label) == (prompt, "2")
+
+
+def test_gzipped_parquet(tmp_path):
+    import pyarrow.parquet
+
+    file = tmp_path / "a.parquet.gz"
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"], "label": [2]}), file)
+    file.write_bytes(gzip.compress(file.read_bytes()))
+    assert load_examples(DataOptions(str(file)), need_labels=True)[0][:2] == ("a", "2")

@@ -64,6 +64,7 @@ def load_examples(
     prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
     label_keys = [options.label_key] if options.label_key else LABEL_KEYS
     prompt_key = label_key = None
+    is_table = bool(re.search(r"\.[ct]sv(\.gz)?$", path, re.I))
     examples: list[Example] = []
     hints = [*prompt_keys, *label_keys, *_PLACEHOLDER.findall(template or "")]
     if is_dataset(path):
@@ -76,10 +77,15 @@ def load_examples(
                 if not (template or options.prompt_key):
                     template = _default_template(record)
                 prompt_key = None if template else _choose(record, prompt_keys, "data.prompt_key")
-                required = need_labels or options.label_key is not None
+                answered = prompt_key == "messages" and _is_answered(_prompt(record, prompt_key))
+                required = (need_labels and not answered) or options.label_key is not None
                 label_key = _choose(record, label_keys, "data.label_key" if required else None)
             prompt = _prompt(record, prompt_key) if prompt_key else _fill(template or "", record)
             label = _label(record, label_key, need_labels) if label_key else ""
+            if prompt_key == "messages" and _is_answered(prompt):
+                prompt, label = prompt[:-1], label or _last_content(prompt)
+            if is_table:  # A spreadsheet writes whole numbers so, where JSON has a float.
+                label = re.sub(r"\A(-?\d+)\.0\Z", r"\1", label)
         except InputError as error:
             raise InputError(f"{path}, {where}: {error}") from None
         examples.append(Example(prompt, label, where, record if keep_records else None))
@@ -158,7 +164,7 @@ def _as_text(value: Any) -> str:
     if isinstance(value, float):
         if math.isnan(value):  # How data frames write an empty cell.
             return ""
-        if value.is_integer():
+        if value.is_integer() and abs(value) <= 2**53:
             value = int(value)
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
@@ -172,7 +178,9 @@ def _fill(template: str, record: dict[str, Any]) -> str:
 def _prompt(record: dict[str, Any], key: str) -> str | Messages:
     value = _require(record, key)
     if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
-        value = _parse_chat(value)
+        value = _parse_chat(value, key)
+    if isinstance(value, list):
+        value = [_with_plain_content(item) for item in value]
     if isinstance(value, str) and value.strip():
         return value
     if isinstance(value, list) and value and all(_is_message(item) for item in value):
@@ -182,12 +190,29 @@ def _prompt(record: dict[str, Any], key: str) -> str | Messages:
     )
 
 
-def _parse_chat(text: str) -> Any:
+def _parse_chat(text: str, key: str) -> Any:
     """A table has no lists, so its chats are JSON, or Python's syntax if pandas wrote them."""
+    text = re.sub(r"\}\n \{", "}, {", text)  # NumPy parts an array's items by line alone.
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
-    return text
+    raise InputError(f"'{key}' starts like a list of messages, but does not parse: {text!r:.60}")
+
+
+def _with_plain_content(message: Any) -> Any:
+    """Joins content that is given as a list of text parts."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if isinstance(parts, list) and all(isinstance(_find(part, "text"), str) for part in parts):
+        return message | {"content": "".join(_find(part, "text") for part in parts)}
+    return message
+
+
+def _is_answered(prompt: str | Messages) -> bool:
+    return isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
+
+
+def _last_content(messages: Any) -> str:
+    return messages[-1]["content"].strip()
 
 
 def _is_message(item: Any) -> bool:

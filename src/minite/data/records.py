@@ -1,18 +1,21 @@
 """Reads JSON Lines, JSON, Parquet, CSV and TSV files as a stream of records."""
 
+import contextlib
 import csv
+import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from minite.data.text import open_text
+from minite.data.text import open_bytes, open_text
 from minite.errors import InputError
 
 # Where a record is, as "line 7" or "record 7", and the record.
 Located = tuple[str, dict[str, Any]]
+Loads = Callable[[str], Any]
 
 MAX_RECORD_CHARS = 1 << 26
 MAX_DOCUMENT_CHARS = 1 << 30
@@ -25,30 +28,34 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def read_records(path: Path, header_hints: Collection[str]) -> Iterator[Located]:
-    """The format is told from the content. A table's header is the row that has a hinted name."""
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        yield from _read_parquet(path)
-        return
+def read_records(
+    path: Path, header_hints: Collection[str], quick_loads: Loads | None = None
+) -> Iterator[Located]:
+    """The format is told from the content. A table's header is the row that has a hinted name.
+
+    `quick_loads` gets the first try at each line of JSON.
+    """
+    with open_bytes(path) as file:
+        if file.read(4) == b"PAR1":
+            yield from _read_parquet(path, file)
+            return
     with open_text(path) as text:
         named_table = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
         named_json = "json" in "".join(path.suffixes).lower()
         looks_like_json = text.read(4096).lstrip().startswith(("{", "["))
         text.seek(0)
         if named_json or (looks_like_json and not named_table):
-            yield from _read_json(path, text)
+            yield from _read_json(path, text, quick_loads)
         else:
             yield from _read_table(path, text, {fold(hint) for hint in header_hints})
 
 
-def _read_parquet(path: Path) -> Iterator[Located]:
+def _read_parquet(path: Path, file: io.BufferedIOBase) -> Iterator[Located]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=4096)
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=4096)
         rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(rows, 1):
             yield f"record {number}", row
@@ -56,8 +63,9 @@ def _read_parquet(path: Path) -> Iterator[Located]:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from error
 
 
-def _read_json(path: Path, text: TextIO) -> Iterator[Located]:
-    for line, value in _json_values(path, text):
+def _read_json(path: Path, text: TextIO, quick_loads: Loads | None) -> Iterator[Located]:
+    for line, value in _json_values(path, text, quick_loads):
+        value = _unwrap(value)
         is_array = isinstance(value, list)
         for number, record in enumerate(value if is_array else [value], 1):
             where = f"record {number}" if is_array else f"line {line}"
@@ -66,16 +74,37 @@ def _read_json(path: Path, text: TextIO) -> Iterator[Located]:
             yield where, record
 
 
-def _json_values(path: Path, text: TextIO) -> Iterator[tuple[int, Any]]:
+def _unwrap(value: Any) -> Any:
+    """The records inside `{"data": [...]}`, or in the columns that pandas writes by default."""
+    if not (isinstance(value, dict) and value):
+        return value
+    inner, first = value.get("data"), next(iter(value.values()))
+    if isinstance(inner, list) and inner and isinstance(inner[0], dict) and "role" not in inner[0]:
+        beside = {fold(name) for name in value} - {"data", "schema", "version", "metadata"}
+        return value if beside else inner
+    is_column = isinstance(first, dict) and first and all(map(str.isdecimal, first))
+    if is_column and all(isinstance(column, dict) for column in value.values()):
+        return [{name: column.get(row) for name, column in value.items()} for row in first]
+    return value
+
+
+def _json_values(path: Path, text: TextIO, quick_loads: Loads | None) -> Iterator[tuple[int, Any]]:
     """Top-level values with their lines. The file streams for as long as each line is one value."""
     decoder = json.JSONDecoder(strict=False)
+
+    def loads(content: str) -> Any:
+        if quick_loads:
+            with contextlib.suppress(ValueError):
+                return quick_loads(content)
+        return decoder.decode(content)
+
     for line, content in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
         if content.isspace():
             continue
         if len(content) == MAX_RECORD_CHARS and not content.lstrip().startswith("["):
             raise _too_long(path, line)
         try:
-            value = decoder.decode(content)
+            value = loads(content)
         except (ValueError, RecursionError):
             content += text.read(MAX_DOCUMENT_CHARS)
             if len(content) > MAX_DOCUMENT_CHARS:
@@ -113,7 +142,11 @@ def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
     top = list(itertools.islice(bounded, _MAX_LINES_ABOVE_HEADER + 1))
     skipped, delimiter = _find_header(top, hints)
     lines = itertools.chain(top[skipped:], bounded)
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    plain = delimiter == "\t" and not _quotes_are_csv(path, skipped)
+    quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
+    rows = csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
+    )
     line = skipped + 1
     try:
         header = next(rows, [])
@@ -129,6 +162,18 @@ def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: not valid CSV ({error})") from error
+
+
+def _quotes_are_csv(path: Path, skipped: int) -> bool:
+    """In plain TSV a quote is a character like any other, even at the start of a cell."""
+    with open_text(path) as text:
+        lines = itertools.islice(_bounded_lines(path, text), skipped, None)
+        try:
+            for _ in csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True):
+                pass
+        except csv.Error:
+            return False
+    return True
 
 
 def _bounded_lines(path: Path, text: TextIO) -> Iterator[str]:

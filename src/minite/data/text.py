@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO, cast
 
 from minite.errors import InputError
 
@@ -23,18 +23,22 @@ def require_file(path: str | Path, what: str) -> Path:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """The file's text, without a byte-order mark and with every line ending in a plain newline."""
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
         with path.open("rb") as plain:
-            is_gzip = plain.peek(2).startswith(b"\x1f\x8b")
-            raw = gzip.GzipFile(fileobj=plain) if is_gzip else plain
-            encoding = _detect_encoding(raw)
-            raw.seek(0)
-            with io.TextIOWrapper(raw, encoding) as text:
-                yield text
+            yield gzip.GzipFile(fileobj=plain) if plain.peek(2).startswith(b"\x1f\x8b") else plain
     except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is damaged, or is not a text file: {error}") from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """The file's text, without a byte-order mark and with every line ending in a plain newline."""
+    with open_bytes(path) as raw:
+        encoding = _detect_encoding(raw)
+        raw.seek(0)
+        with io.TextIOWrapper(cast(BinaryIO, raw), encoding) as text:
+            yield text
 
 
 def _detect_encoding(raw: io.BufferedIOBase) -> str:

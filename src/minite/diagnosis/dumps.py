@@ -20,10 +20,19 @@ def read_dump(path: str | Path, fields: Collection[str]) -> Iterator[Located]:
     file = require_file(path, "rollout file")
     readers = {".pt": _read_torch, ".safetensors": _read_safetensors, ".parquet": _read_parquet}
     names: dict[str, str] = {}
-    for where, record in readers.get(file.suffix.lower(), read_records)(file, fields):
+    for where, record in readers.get(file.suffix.lower(), _read_text)(file, fields):
         for name in record.keys() - names.keys():
             names[name] = fold(str(name))
         yield where, {names[name]: value for name, value in record.items()}
+
+
+def _read_text(path: Path, fields: Collection[str]) -> Iterator[Located]:
+    # It reads floats several times faster. Prompts cannot use it: it rounds very long integers.
+    try:
+        from orjson import loads
+    except ImportError:
+        return read_records(path, fields)
+    return read_records(path, fields, loads)
 
 
 def _read_torch(path: Path, fields: Collection[str]) -> Iterator[Located]:
