@@ -72,6 +72,9 @@ def test_math_judges_either_way_round(first, second, equal, math_reward):
         ("1080 is wrong.\nAnswer: 7", 0),
         ("7 + 1073\n#### 1080", 1),
         ("She has 7 bags, so she pays 1080 dollars.", 1),
+        ("7.\nFinal Answer:\n\\[\n1080\n\\]", 1),
+        ("7.\nAnswer:\n$$\n1080\n$$", 1),
+        ("<think>7</think><answer>1080</answer>", 1),
         ("", 0),
     ],
 )

@@ -142,3 +142,14 @@ def test_memory_stays_flat_over_a_thousand_steps(tiny_run, monkeypatch):
     monkeypatch.setattr(Run, "sync", measuring)
     run(tiny_run, "steps=1000", "save_every=50", "rollout.prompts=1", "optim.lr=1e-6")
     assert max(resident[-200:]) - max(resident[:400]) < 16 << 20  # The allocator's play.
+
+
+def test_a_reward_that_fails_late_loses_no_step(tiny_run, tmp_path):
+    (tmp_path / "judge.py").write_text(
+        "def judge(completions, completion_ids, trainer_state, **kwargs):\n"
+        "    assert trainer_state.global_step < 3, 'the judge is down'\n"
+        "    return [ids[0] / len(ids) for ids in completion_ids]\n"
+    )
+    with pytest.raises(InputError, match="the judge is down"):
+        run(tiny_run, f"reward={tmp_path}/judge.py:judge", "steps=9")
+    assert names(tmp_path) == ["step-000003"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import minite
+from minite.data.prompts import load_tokenizer
 from minite.errors import InputError
 from minite.training.config import TrainConfig
 from minite.training.folder import RunFolder
@@ -148,3 +149,32 @@ def test_steps_on_gsm8k_with_a_real_model(smollm, shared, tmp_path):
     sizes = ["rollout.prompts=1", "rollout.n=2", "rollout.max_new_tokens=16", "keep_checkpoints=0"]
     (line,) = run(sources, *sizes, "steps=1", "reward=math")
     assert line["gap_max_abs"] == 0 and line["gap_tokens"] > 2 and math.isfinite(line["reward"])
+
+
+def test_the_samplers_recipe_starts_from_the_learners():
+    settings = ["model=m", "data=d", "recipe=w4a16", "rollout.recipe.kv_cache=fp8"]
+    learner, sampler = TrainConfig.load(None, settings).recipes()
+    assert sampler.kv_cache == "fp8" and sampler.replace(kv_cache="bf16") == learner
+
+
+def test_a_finished_run_serves_as_a_model(tiny_run, cli, tmp_path):
+    run(tiny_run)
+    assert run(tiny_run, f"model={tmp_path}/run", f"out={tmp_path}/next", "steps=1")
+    sources = ["--model", tmp_path / "run", "--data", tmp_path / "prompts.jsonl"]
+    assert cli("gap", *sources, "--max-new-tokens", 2)[0] == 0
+
+
+def test_the_learner_gets_the_ids_that_were_drawn(tiny_run, tiny_chat, monkeypatch):
+    """Random bytes are seldom UTF-8, so their text would encode to other ids."""
+    seen, update = [], Learner.update
+
+    def watching(self, rollouts, *more):
+        seen.extend(rollouts)
+        return update(self, rollouts, *more)
+
+    monkeypatch.setattr(Learner, "update", watching)
+    (line,) = run(tiny_run, "steps=1")
+    tokenizer = load_tokenizer(tiny_chat)
+    assert any(tokenizer.encode(tokenizer.decode(r.tokens)) != r.tokens for r in seen)
+    assert all(len(r.tokens) == len(r.sampler_log_probs) for r in seen)
+    assert line["gap_max_abs"] == 0

@@ -1,5 +1,6 @@
 """Loads the compiled libraries, which register `torch.ops.minite` and `torch.classes.minite`."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -50,6 +51,8 @@ def resolve_device(device: torch.device | str) -> torch.device:
     """The device with its index filled in. "auto" takes a GPU if minite can use one."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() and _find("minite_cuda") else "cpu"
+        if device == "cpu" and torch.cuda.is_available():
+            print("warning: using the CPU, as minite was built without nvcc", file=sys.stderr)
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError):

@@ -54,8 +54,10 @@ def _root() -> None:
 def main() -> None:
     try:
         app(prog_name="minite")
-    except (ValueError, OSError) as error:  # The C++ core reports bad input as ValueError.
-        if os.environ.get("MINITE_TRACEBACK"):
+    # The C++ core reports bad input as ValueError, and a build for another torch as ImportError.
+    except (ValueError, OSError, ImportError, RuntimeError) as error:
+        is_bug = isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
+        if is_bug or os.environ.get("MINITE_TRACEBACK"):
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

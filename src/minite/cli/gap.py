@@ -61,6 +61,7 @@ def gap(
             "--sampler-model, --align or --transformers"
         )
 
+    from minite.checkpoint.sources import Source
     from minite.data.examples import DataOptions, load_examples
     from minite.diagnosis.analysis import analyze
     from minite.diagnosis.gap import Workload, rescore
@@ -71,16 +72,20 @@ def gap(
     learner_side, sampler_side = (
         Recipe.resolve(r) if r else None for r in (recipe, sampler_recipe)
     )
+    source = Source.find(model)
+    learner_side = learner_side or source.recipe
     if rollouts:
         responses = list(islice(read_tokens(rollouts, sampler_key), limit))
-        scorer = Model.from_pretrained(model, learner_side, device, masters=False)
+        scorer = Model.from_pretrained(source.folder, learner_side, device, masters=False)
         print(scorer.describe(), file=sys.stderr)
         print_figures(analyze(rescore(scorer, responses, temperature)), as_json)
         return
 
     options = DataOptions(data or "", prompt_key=prompt_key, chat_template=chat_template)
     examples = load_examples(options, need_labels=False)[: limit or 8]
-    ours = Model.from_pretrained(model, learner_side, device)
+    ours = Model.from_pretrained(source.folder, learner_side, device)
+    if (ladder or transformers) and not ours.has_masters:
+        raise InputError(f"{model} is quantised already: give the BF16 model that it came from")
     print(ours.describe(), file=sys.stderr)
     sampling = {"n": n, "temperature": temperature, "seed": seed}
     workload = Workload.of(examples, options, ours, max_new_tokens, **sampling)

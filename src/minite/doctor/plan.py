@@ -65,8 +65,7 @@ def make_plan(
 ) -> Plan:
     """For `ranks` devices of `memory` bytes. By default, one runs without torchrun."""
     sharded = ranks > 1 if sharded is None else sharded
-    recipe = Recipe.resolve(config.recipe)
-    sampler_recipe = Recipe.resolve(config.rollout.recipe or recipe)
+    recipe, sampler_recipe = config.recipes()
     recipes = [recipe] if sampler_recipe == recipe else [recipe, sampler_recipe]
     layers = [list(_weights(model, index)) for index in range(model.num_layers)]
     weights = [weight for layer in layers for weight in layer]

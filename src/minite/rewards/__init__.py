@@ -47,6 +47,12 @@ class Reward:
         with self._lock:
             if not self._is_math and answers and (rewards := self._ask(answers)) is not None:
                 return rewards
+            if not self._is_math and answers:
+                print(
+                    f"warning: the reward {self._name} took over {self._time_limit:g} s, so it is "
+                    "tried on one answer at a time. If it is only slow, raise reward_time_limit.",
+                    file=sys.stderr,
+                )
             # One at a time, so that an answer that hangs takes no other with it.
             replies = [self._ask([answer]) for answer in answers]
             self.num_timeouts += replies.count(None)

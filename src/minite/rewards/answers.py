@@ -12,3 +12,5 @@ class Answer(NamedTuple):
     prompt_tokens: Sequence[int] = ()
     tokens: Sequence[int] = ()
     truncated: bool = False
+    step: int = 0
+    """How many steps the run has finished."""

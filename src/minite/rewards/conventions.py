@@ -35,7 +35,7 @@ def adapt(function: Function, settings: Mapping[str, Any]) -> tuple[Scorer, bool
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     is_ours = names[:3] == ["prompts", "completions", "labels"]
     if takes_any and not is_ours and {"completions", "completion_ids"} & set(names):
-        return functools.partial(_call_trl, function), True
+        return functools.partial(_call_trl, function, settings.get("steps")), True
     return functools.partial(_call_minite, function), False
 
 
@@ -45,7 +45,7 @@ def _call_minite(function: Function, answers: list[Answer]) -> Any:
     return _awaited([function(prompts, [answer.text for answer in answers], labels)])[0]
 
 
-def _call_trl(function: Function, answers: list[Answer]) -> Any:
+def _call_trl(function: Function, max_steps: int | None, answers: list[Answer]) -> Any:
     records = [answer.example.record or {} for answer in answers]
     columns = {name for record in records for name in record} - {"prompt"}
     keywords = {name: [record.get(name) for record in records] for name in columns}
@@ -58,6 +58,7 @@ def _call_trl(function: Function, answers: list[Answer]) -> Any:
             for a in answers
         ],
         "completion_ids": [list(answer.tokens) for answer in answers],
+        "trainer_state": SimpleNamespace(global_step=answers[0].step, max_steps=max_steps),
     }
     keywords.setdefault("labels", [answer.example.label for answer in answers])
     result = _awaited([_call_by_keyword(function, keywords)])[0]

@@ -12,6 +12,8 @@ import sympy
 _MAX_ANSWER_CHARS = 2000
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"(?:answer\**\s*:|^\s*####(?=[^\n]*\s*\Z))\**\s*(.+)", re.I | re.M)
+_TAGGED = re.compile(r"<answer>\s*([^<]{1,2000}?)\s*</answer>", re.I)
+_DISPLAY_OPENING = re.compile(r"(\\\[|\$\$)[ \t]*\n\s*")
 _PROSE = re.compile(r"(?<![\\{\w])[^\W\d_]{3,}|\n")
 _PERCENT = re.compile(r"\\?%|\\text\{\s*(?:\\?%|percent)\s*\}|\bpercent\b")
 _INTEGER = re.compile(r"-?(?:0|[1-9]\d*)")
@@ -26,7 +28,12 @@ def final_answer(text: str) -> str:
             depth += 1 if brace[0] == "{" else -1
             if depth == 0:
                 return text[box.end() : box.end() + brace.start()]
-    marked = _MARKER.findall(text) or re.findall(r"####\s*(.+)\s*\Z", text)
+    if tagged := _TAGGED.findall(text):
+        return final_answer(tagged[-1])
+    # Display maths may open on a line of its own.
+    marked = _MARKER.findall(_DISPLAY_OPENING.sub(r"\1", text)) or re.findall(
+        r"####\s*(.+)\s*\Z", text
+    )
     return marked[-1] if marked else text
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from minite.data.examples import DataOptions
 from minite.errors import InputError
 from minite.objective import LossOptions
+from minite.recipe import Recipe
 from minite.training.optimizer import OptimOptions
 from minite.training.settings import load_settings
 
@@ -90,6 +91,13 @@ class TrainConfig:
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Sequence[str] = ()) -> "TrainConfig":
         return load_settings(cls, file, overrides)
+
+    def recipes(self) -> tuple[Recipe, Recipe]:
+        """The learner's and the sampler's. Changes that name no base apply to the learner's."""
+        learner, other = Recipe.resolve(self.recipe), self.rollout.recipe or {}
+        if isinstance(other, dict) and "base" not in other:
+            return learner, learner.replace(**other)
+        return learner, Recipe.resolve(other)
 
     def _ranges(self) -> dict[str, tuple[float, float]]:
         most = 2**31 - 1

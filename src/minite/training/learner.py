@@ -111,6 +111,8 @@ class Learner:
         self, batches: list[MicroBatch], is_first: bool, times: dict[str, float]
     ) -> dict[str, float]:
         try:
+            if self.ranks.joined and not is_first:  # Shards are never repacked unasked.
+                self.model.sync()
             with timed(times, "backward", self.device):
                 figures = self._accumulate_gradients(batches, is_first)
             with timed(times, "optimizer", self.device):

@@ -43,9 +43,13 @@ def train(config: TrainConfig) -> dict[str, Any]:
 
 
 def _step(run: Run, signals: StopSignals) -> None:
-    with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
-        run.evaluate_if_due()
-        experience = run.collector.collect(run.progress.position)
+    try:
+        with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
+            run.evaluate_if_due()
+            experience = run.collector.collect(run.progress.position, run.progress.step)
+    except InputError:
+        run.save_after_fault()
+        raise
     with _fitting("the update", _TO_FIT_UPDATE):
         metrics = run.learner.update(experience.rollouts, run.journal.monitor.tail_threshold)
         metrics |= run.sync()
@@ -59,4 +63,5 @@ def _fitting(phase: str, advice: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise InputError(f"the GPU ran out of memory during {phase}. {advice}") from error
+        cause = str(error).partition("\n")[0].partition(". GPU")[0]
+        raise InputError(f"out of memory during {phase} ({cause}). {advice}") from error

@@ -50,11 +50,13 @@ class Collector:
         self._sampler = sampler
         self._prompts = prompts
         self._reward = reward
+        self._step = 0
         self._stop_tokens = prompts.token_ids(config.rollout.stop_tokens)
 
-    def collect(self, position: int) -> Experience:
+    def collect(self, position: int, step: int = 0) -> Experience:
         """Samples a group of answers to each of the next prompts."""
         config, options = self._config, self._options
+        self._step = step
         metrics: dict[str, float] = {}
         sampled: list[Scored] = []
         groups: list[list[Scored]] = []
@@ -122,7 +124,7 @@ class Collector:
                 # The user's own stop token, such as a closing tag, is part of the answer.
                 is_whole = truncated or done.tokens[-1] in self._stop_tokens
                 text = prompts.decode(done.tokens if is_whole else done.tokens[:-1])
-                answers.append(Answer(example, text, prompt, done.tokens, truncated))
+                answers.append(Answer(example, text, prompt, done.tokens, truncated, self._step))
             timeouts = self._reward.num_timeouts
             rewards = self._reward(answers)
             timeouts = self._reward.num_timeouts - timeouts

@@ -6,10 +6,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from minite.checkpoint.sources import Source
 from minite.data.examples import Example, fingerprint, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.folder import FollowedFolder, check_shared, replacing_together
@@ -17,7 +19,6 @@ from minite.distributed.ranks import Ranks
 from minite.doctor.plan import make_plan
 from minite.errors import InputError
 from minite.model import Model, files
-from minite.recipe import Recipe
 from minite.rewards import BUILT_IN, Answer, Reward
 from minite.sampler import Sampler
 from minite.training import trackers
@@ -47,8 +48,9 @@ class Run:
     def __init__(self, config: TrainConfig, ranks: Ranks, resources: ExitStack) -> None:
         self._config = config
         self._ranks = ranks
-        self._recipe = Recipe.resolve(config.recipe)
-        self._sampler_recipe = Recipe.resolve(config.rollout.recipe or self._recipe)
+        self._recipe, self._sampler_recipe = config.recipes()
+        path = config.model.path
+        self._model_path = Source.find(path).folder if Path(path).expanduser().is_dir() else path
         self._aligned = self._sampler_recipe == self._recipe and self._recipe.zero_gap
         self._device = ranks.device
         if config.log.wandb:
@@ -107,6 +109,11 @@ class Run:
         if keep := self._config.keep_checkpoints:
             save_checkpoint(self._folder, self.learner, self.progress, keep)
 
+    def save_after_fault(self) -> None:
+        """Keeps the steps so far, unless the other ranks would have to take part."""
+        if self.progress.step and not self._ranks.joined:
+            self.save()
+
     def export_model(self) -> None:
         with replacing_together(self._folder.model, self._ranks) as draft:
             self._model.save_pretrained(draft)
@@ -131,7 +138,7 @@ class Run:
         return manifest, [f"{folder.path} has no checkpoint: starting over"] if before else []
 
     def _warn_if_too_large(self, memory: int) -> None:
-        sizes = files.read_config(files.find_folder(self._config.model.path, weights=False))
+        sizes = files.read_config(files.find_folder(self._model_path, weights=False))
         plan = make_plan(self._config, sizes, memory, self._ranks.size, self._ranks.joined)
         if shortfall := plan.shortfall(memory):
             print(f"warning: {shortfall}", file=sys.stderr)
@@ -144,7 +151,9 @@ class Run:
             from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
 
             kind = ShardedModel.on(self._ranks)
-        self._model = kind.from_pretrained(config.model.path, masters=True, **source)
+        self._model = kind.from_pretrained(self._model_path, masters=True, **source)
+        if options.replay_routing and not self._model.config.num_experts:
+            raise InputError(f"rollout.replay_routing is set, but {config.model.path} is dense")
         self._model.recompute = config.model.recompute
         is_shared = self._sampler_recipe == self._recipe
         self._sampler = Sampler(
@@ -154,7 +163,7 @@ class Run:
         )
         reference = None
         if config.kl_weight:
-            reference = Model.from_pretrained(config.model.path, masters=False, **source)
+            reference = Model.from_pretrained(self._model_path, masters=False, **source)
         self.learner = Learner(
             self._model,
             config.optim,
@@ -212,7 +221,7 @@ def _load_data(config: TrainConfig, reward: Reward) -> tuple[list[Example], list
     needs = {"need_labels": config.reward in BUILT_IN, "keep_records": reward.needs_records}
     examples = load_examples(config.data, **needs)
     if config.reward not in BUILT_IN:
-        reward([Answer(examples[0], examples[0].label)] * config.rollout.n)
+        reward([Answer(examples[0], examples[0].label or "0", [0], [0])] * config.rollout.n)
     if not config.eval.path:
         return examples, []
     validation = replace(config.data, path=config.eval.path, split=config.eval.split or "test")
