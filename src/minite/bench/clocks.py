@@ -11,7 +11,8 @@ from minite.bench.race import Side, Trial
 
 Call = Callable[[], object]
 
-_LEAST_TRIAL_SECONDS = 0.03
+# A busy GPU meets its power limit. A shorter trial would inherit the clocks of the one before.
+_LEAST_TRIAL_SECONDS = {"cuda": 0.25, "cpu": 0.03}
 _CPU_CACHE_BYTES = 64 << 20
 _MOST_COPIES = 64
 
@@ -45,7 +46,7 @@ def kernel_side(
 
     run = _as_graph(launch, device) if device.type == "cuda" else launch
     run()
-    rounds = math.ceil(_LEAST_TRIAL_SECONDS / seconds_for(run, device))
+    rounds = math.ceil(_LEAST_TRIAL_SECONDS[device.type] / seconds_for(run, device))
 
     def repeat() -> None:
         for _ in range(rounds):

@@ -62,6 +62,7 @@ def decode(bench: Workbench, batch: int, context: int) -> Iterator[Row]:
     bandwidth = memory_bandwidth(bench.device)
 
     def trial(recipe: str) -> Trial:
+        bench.tidy()
         model = bench.model(recipe)
         sampler = decode_sampler(model, batch, context)
         seconds = seconds_for(sampler.stage_decode(batch, context, DECODE_STEPS), bench.device)
