@@ -77,10 +77,17 @@ def check(config, recipe, ranks):
         if not name.endswith("k_proj.bias"):
             assert (gradients[name] - wanted).norm() <= tolerance * wanted.norm(), name
 
-    update(sharded, rollouts[:1], ranks)  # Only one rank has work.
+    def assert_synced(*_):
+        single.load_state_dict({name: whole(x) for name, x in sharded.state_dict().items()})
+        assert_same_store(sharded, single)
+
+    # Two steps, in each of which only one rank has work. The second must see the first.
     sharded.sync()
-    single.load_state_dict({name: whole(x) for name, x in sharded.state_dict().items()})
-    assert_same_store(sharded, single)
+    learner = Learner(sharded, OptimOptions(lr=1e-2), updates_per_rollout=2, ranks=ranks)
+    learner.optimizer.register_step_pre_hook(assert_synced)
+    assert learner.update(rollouts[:2])["updated"] == 2
+    sharded.sync()
+    assert_synced()
     with torch.no_grad():
         scores = [model.log_probs(PROMPTS, PROMPTS) for model in (sharded, single)]
     assert torch.equal(*map(torch.cat, scores))

@@ -96,9 +96,10 @@ def make_plan(
         "fsdp_buffers": 6 * ends + 18 * layer if sharded else 0,
     }
     passes = config.updates_per_rollout * math.ceil(step_tokens / batch_tokens)
+    syncs = stores + stores[:1] * (config.updates_per_rollout - 1)
     traffic = {
-        "sync_packed": sum(packed for packed, _ in stores),
-        "sync_bf16": sum(plain for _, plain in stores),
+        "sync_packed": sum(packed for packed, _ in syncs),
+        "sync_bf16": sum(plain for _, plain in syncs),
         "fsdp_gather": passes * 2 * (total - ends),
         "fsdp_reduce": passes * 4 * total,
     }
