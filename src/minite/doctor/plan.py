@@ -65,8 +65,7 @@ def make_plan(
 ) -> Plan:
     """For `ranks` devices of `memory` bytes. By default, one runs without torchrun."""
     sharded = ranks > 1 if sharded is None else sharded
-    recipe = Recipe.resolve(config.recipe)
-    sampler_recipe = Recipe.resolve(config.rollout.recipe or recipe)
+    recipe, sampler_recipe = config.recipes()
     recipes = [recipe] if sampler_recipe == recipe else [recipe, sampler_recipe]
     layers = [list(_weights(model, index)) for index in range(model.num_layers)]
     weights = [weight for layer in layers for weight in layer]
@@ -97,9 +96,10 @@ def make_plan(
         "fsdp_buffers": 6 * ends + 18 * layer if sharded else 0,
     }
     passes = config.updates_per_rollout * math.ceil(step_tokens / batch_tokens)
+    syncs = stores + stores[:1] * (config.updates_per_rollout - 1)
     traffic = {
-        "sync_packed": sum(packed for packed, _ in stores),
-        "sync_bf16": sum(plain for _, plain in stores),
+        "sync_packed": sum(packed for packed, _ in syncs),
+        "sync_bf16": sum(plain for _, plain in syncs),
         "fsdp_gather": passes * 2 * (total - ends),
         "fsdp_reduce": passes * 4 * total,
     }
