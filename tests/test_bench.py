@@ -73,6 +73,15 @@ def test_each_benchmark_gives_ratios(device, request_):
         assert row["ours_details"].get("gap_max_abs", 0) == 0
 
 
+def test_gemm_rows_follow_the_recipes_activation_scale(device):
+    recipes = ["nvfp4,rule=max", "nvfp4-tensor", "nvfp4,activation_outer=static"]
+    options = [word for recipe in recipes for word in ("--recipe", recipe)]
+    status, result = run(device, "bench", "gemm:3", "--repeats", "1", *options)
+    rows = [row for row in result["rows"] if "+quantising" in row["name"]]
+    errors = {row["ours_details"]["error"] for row in rows}
+    assert status == 0 and len(errors) == len(recipes) and max(errors) < 0.2
+
+
 @pytest.mark.parametrize("request_", ["gem", "gemm:0", "gemm:8x8", "step:1x2", "sampler:-1x4"])
 def test_a_bad_name_or_size_is_refused(request_):
     with pytest.raises(InputError, match=r"Did you mean|a size for"):

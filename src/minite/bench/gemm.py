@@ -93,20 +93,29 @@ def _ours(recipe: Recipe, quantising: bool, x: Tensor, weight: Tensor) -> Produc
         q = quantize(weight, outer="tensor", rule=recipe.rule)
         stored = ops.pack_weight(q.codes, q.block_scales, fields)
         multipliers = q.multiplier.repeat(n)
-    ready = ops.prepare(x, fields)
+    is_static = recipe.activations != "bf16" and recipe.activation_outer == "static"
+    prepare = partial(
+        ops.prepare, x, fields, amax=x.abs().max().float()[None] if is_static else None
+    )
+    ready = prepare()
 
     def multiply(stored: Tensor) -> Tensor:
-        data, row_multipliers, *_ = ops.prepare(x, fields) if quantising else ready
+        data, row_multipliers, *_ = prepare() if quantising else ready
         return ops.gemm(data, row_multipliers, stored, multipliers, k, fields)
 
     def as_layer() -> Callable[[], Tensor]:
-        layer = classes.PackedLinear.create("gemm", fields, [n, k], False, "copy", 0.0, x.device)
+        policy = fields | {"activation_outer": recipe.activation_outer}
+        layer = classes.PackedLinear.create("gemm", policy, [n, k], False, "copy", 0.0, x.device)
         layer.pack(weight, None, None)
         return partial(layer.forward, (x, None, None, None))
 
     # On the CPU no graph hides the operators' checks, which take as long as one row's product. A
-    # layer makes them once, and always quantises.
-    return (stored.nbytes, as_layer) if x.is_cpu else _product(stored, multiply)
+    # layer makes them once, and always quantises. It alone has the vendor's GEMM, and the pass that
+    # finds one amax for all rows.
+    by_batch = quantising and recipe.activation_outer == "tensor"
+    if (x.is_cpu or by_batch or recipe.backend == "vendor") and not is_static:
+        return stored.nbytes, as_layer
+    return _product(stored, multiply)
 
 
 def _product(stored: Tensor, multiply: Callable[[Tensor], Tensor]) -> Product:
