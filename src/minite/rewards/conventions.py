@@ -48,7 +48,7 @@ def _call_minite(function: Function, answers: list[Answer]) -> Any:
 def _call_trl(function: Function, max_steps: int | None, answers: list[Answer]) -> Any:
     records = [answer.example.record or {} for answer in answers]
     columns = {name for record in records for name in record} - {"prompt"}
-    keywords = {name: [record.get(name) for record in records] for name in columns}
+    keywords: dict[str, Any] = {name: [record.get(name) for record in records] for name in columns}
     keywords |= {
         "prompts": [answer.example.prompt for answer in answers],
         "completions": [
