@@ -1,6 +1,7 @@
 """One rank of the checks in test_distributed.py, which compare it with a process on its own."""
 
 import sys
+from unittest.mock import patch
 
 import torch
 
@@ -97,4 +98,6 @@ if __name__ == "__main__":
     with join_ranks(sys.argv[1]) as ranks:
         for config, recipe in CASES:
             print(f"rank {ranks.rank}: {config.family}, {recipe}", file=sys.stderr, flush=True)
-            check(config, recipe, ranks)
+            # Without room, gradients are summed in every pass.
+            with patch("minite.distributed.model.has_room", return_value="2d" not in recipe):
+                check(config, recipe, ranks)

@@ -59,12 +59,12 @@ import os, signal, sys
 from minite.cli import main
 from minite.training.rollouts import Collector
 collect, (how, rank, position) = Collector.collect, sys.argv[1:4]
-def failing(self, at):
+def failing(self, at, *rest):
     if (os.environ["RANK"], str(at)) == (rank, position):
         if how == "raise":
             raise ZeroDivisionError("on purpose")
         os.kill(os.getpid(), getattr(signal, how))
-    return collect(self, at)
+    return collect(self, at, *rest)
 Collector.collect = failing
 sys.argv[1:4] = ["train"]
 main()

@@ -16,6 +16,7 @@ from minite.distributed.packing import pack_block
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
 from minite.model import Model, ModelConfig
+from minite.model.model import has_room
 from minite.model.modules import fetch
 from minite.recipe import RecipeLike
 
@@ -58,6 +59,11 @@ class ShardedModel(Model):
         else:
             for _ in self._whole_masters(dtype):
                 pass
+
+    def expect_more_passes(self, more: bool) -> None:
+        """A device with room for the whole model sums gradients only in an update's last pass."""
+        root: Any = self
+        root.set_requires_gradient_sync(not (more and has_room(self.config, self.device, 1)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
         run = partial(super().forward, *args, **kwargs)

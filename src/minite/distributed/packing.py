@@ -21,7 +21,7 @@ def pack_block(store: Any, block: int, masters: Mapping[str, Tensor], ranks: Ran
     weights: dict[str, _Weight] = {}
     for names, policy in store.slots(block):
         parts = [
-            Shard(local(masters[name]).bfloat16(), even_borders(len(masters[name]), ranks.size))
+            Shard(local(masters[name]).bfloat16(), even_borders(masters[name].shape[0], ranks.size))
             for name in names
         ]
         if policy.get("weights") == "nvfp4":
@@ -49,11 +49,9 @@ class _Weight:
         self._by_row = policy["weight_outer"] == "row"
         self._is_experts = parts[0].rows.dim() == 3
         self.has_one_scale = not (self._by_row or self._is_experts)
-        self.amax = torch.zeros(1, device=parts[0].rows.device)
+        maxima = [_magnitude(rows, None) for rows, _ in parts if self.has_one_scale and rows.nbytes]
+        self.amax = torch.stack(maxima or [parts[0].rows.new_zeros(())]).amax(0, keepdim=True)
         """The one scale: over this rank's rows at first, and then over those of all."""
-        for rows, _ in parts:
-            if self.has_one_scale and len(rows):
-                self.amax = self.amax.maximum(_magnitude(rows, None))
 
     def quantize(self, ranks: Ranks) -> list[Shard]:
         """For each part its codes and block scales, and its amax unless there is only one."""
@@ -63,7 +61,7 @@ class _Weight:
                 part = realign(part, _TILE_ROWS, ranks)
             rows, borders = part
             over = (-1,) if self._by_row else (-2, -1)
-            amax = self.amax if self.has_one_scale else _magnitude(rows, over)
+            amax = self.amax if self.has_one_scale else _magnitude(rows, over).float().abs()
             tensors = [*self._codes(rows, amax), *([] if self.has_one_scale else [amax])]
             shards += [Shard(tensor, borders) for tensor in tensors]
         return shards
@@ -71,7 +69,9 @@ class _Weight:
     def assemble(self, wholes: list[Tensor]) -> list[Tensor]:
         """From what `quantize` gave, gathered: codes, block scales and each row's multiplier."""
         step = len(wholes) // len(self._parts)
-        codes, scales, *own_amax = (torch.cat(wholes[i::step]) for i in range(step))
+        codes, scales, *own_amax = (
+            torch.cat(wholes[i::step]) if len(wholes) > step else wholes[i] for i in range(step)
+        )
         amax = (own_amax[0] if own_amax else self.amax).expand(*codes.shape[:-1], 1)
         multipliers = Quantized(codes, scales, amax.flatten(), self._rule).multiplier
         return [codes.flatten(0, -2), scales.flatten(0, -2), multipliers]
@@ -89,14 +89,13 @@ class _Weight:
 
 
 def _magnitude(x: Tensor, over: tuple[int, ...] | None) -> Tensor:
-    largest = torch.linalg.vector_norm(x, torch.inf, over, keepdim=over is not None)
-    return largest.float().abs()
+    return torch.linalg.vector_norm(x, torch.inf, over, keepdim=over is not None)
 
 
 def _agree_on_amax(weights: list[_Weight], ranks: Ranks) -> None:
     if not weights:
         return
-    amax = torch.cat([weight.amax for weight in weights])
+    amax = torch.cat([weight.amax for weight in weights]).float().abs()
     # Magnitudes order as their bits do, with NaN last. A float maximum might drop it.
     dist.all_reduce(amax.view(torch.int32), dist.ReduceOp.MAX)
     ranks.traffic["sync_packed"] += amax.nbytes * ranks.size

@@ -22,7 +22,8 @@ class Shard(NamedTuple):
 
 def local(tensor: Any) -> Tensor:
     """This rank's part of a tensor, sharing its memory. One that is not sharded is all here."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+    with torch.no_grad():
+        return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
 
 def even_borders(num_rows: int, num_ranks: int) -> list[int]:
@@ -59,27 +60,30 @@ def gather_rows(shards: Sequence[Shard], ranks: Ranks, purpose: str) -> list[Ten
     """The whole of each tensor, in one collective."""
     if not shards:
         return []
-    own = [_bytes(shard.rows) for shard in shards]
     counts = [[end - start for start, end in pairwise(shard.borders)] for shard in shards]
+    widths = [shard.rows.shape[1:].numel() * shard.rows.element_size() for shard in shards]
     rooms = [
-        -(-max(count) * rows.shape[1] // _ALIGNMENT) * _ALIGNMENT
-        for count, rows in zip(counts, own, strict=True)
+        -(-max(count) * width // _ALIGNMENT) * _ALIGNMENT
+        for count, width in zip(counts, widths, strict=True)
     ]
-    gathered = own[0].new_empty(ranks.size, sum(rooms))
-    outgoing = own[0].new_empty(sum(rooms))
-    for room, rows in zip(outgoing.split(rooms), own, strict=True):
-        room[: rows.numel()] = rows.flatten()
+    pieces = []
+    for shard, room in zip(shards, rooms, strict=True):
+        if shard.rows.nbytes:
+            pieces.append(shard.rows.reshape(-1).view(torch.uint8))
+        if room > shard.rows.nbytes:
+            pieces.append(shard.rows.new_empty(room - shard.rows.nbytes, dtype=torch.uint8))
+    outgoing = torch.cat(pieces)
+    gathered = outgoing.new_empty(ranks.size, sum(rooms))
     dist.all_gather_into_tensor(gathered.view(-1), outgoing)
     ranks.traffic[purpose] += gathered.numel()
 
     wholes = []
-    for shard, rows, count, room in zip(shards, own, counts, gathered.split(rooms, 1), strict=True):
-        # Borders that are evenly spaced leave all the padding at the end.
-        if all(border == min(r * count[0], sum(count)) for r, border in enumerate(shard.borders)):
-            flat = room[:, : count[0] * rows.shape[1]].flatten()[: sum(count) * rows.shape[1]]
-        else:
-            flat = torch.cat([room[r, : n * rows.shape[1]] for r, n in enumerate(count)])
-        wholes.append(flat.view(shard.rows.dtype).view(sum(count), *shard.rows.shape[1:]))
+    for shard, width, count, room in zip(
+        shards, widths, counts, gathered.split_with_sizes(rooms, 1), strict=True
+    ):
+        if min(count) * width < room.shape[1]:
+            room = torch.cat([room[r, : n * width] for r, n in enumerate(count)])
+        wholes.append(room.view(shard.rows.dtype).reshape(sum(count), *shard.rows.shape[1:]))
     return wholes
 
 

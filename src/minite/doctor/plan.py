@@ -88,8 +88,9 @@ def make_plan(
     tokens = prompts * (prompt_tokens + options.n * options.max_new_tokens)
     step_tokens = math.ceil(tokens / config.updates_per_rollout)
     batch_tokens = max(min(config.micro_batch_tokens, step_tokens), longest)
+    sums_once = memory >= ample_memory(total, 1)
     update = {
-        "gradients": 4 * total / ranks,
+        "gradients": 4 * total / (1 if sums_once else ranks),
         "activations": _activation_bytes(model, batch_tokens, config.model.recompute, is_ample),
         # Whole parameters in BF16 and whole gradients in FP32: the embeddings' and the head's
         # throughout, and two layers' with the buffers of their collectives.
@@ -101,7 +102,7 @@ def make_plan(
         "sync_packed": sum(packed for packed, _ in syncs),
         "sync_bf16": sum(plain for _, plain in syncs),
         "fsdp_gather": passes * 2 * (total - ends),
-        "fsdp_reduce": passes * 4 * total,
+        "fsdp_reduce": (config.updates_per_rollout if sums_once else passes) * 4 * total,
     }
     per_token = 2 * model.num_layers * model.num_kv_heads * model.head_dim
     per_token = round(per_token * _CACHE_BYTES[sampler_recipe.kv_cache])

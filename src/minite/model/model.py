@@ -353,7 +353,7 @@ class Model(PackedModule):
             config.rope.table(config.max_positions, config.head_dim, device),
             self.has_masters,
             self._num_shards > 0,
-            _has_room(config, device, self._num_shards),
+            has_room(config, device, self._num_shards),
         )
         _check_layers(self._recipe, store.linear_layers(), self.has_masters, device)
         self._store, self._store_device = store, device
@@ -455,7 +455,7 @@ def _check_layers(
         check_backward(name, layers[name], ".experts." in name, device)
 
 
-def _has_room(config: ModelConfig, device: torch.device, num_shards: int) -> bool:
+def has_room(config: ModelConfig, device: torch.device, num_shards: int) -> bool:
     """Whether to keep BF16 weights and attention outputs for the backward pass."""
     if device.type != "cuda":
         return True

@@ -56,6 +56,7 @@ class Learner:
         self._updates_per_rollout = updates_per_rollout
         self._reference = reference
         self._kl_weight = kl_weight
+        self._passes_left = 0
         if self.device.type == "cpu":
             keep_freed_memory()
 
@@ -129,7 +130,7 @@ class Learner:
         num_tokens = sum(len(batch.sampler_log_probs) for batch in batches)
         num_tokens = max(sum(self.ranks.gather(num_tokens)), 1)
         own_passes = sum(self._has_gradient(batch.rollouts[0]) for batch in batches)
-        missing_passes = max(self.ranks.gather(own_passes)) - own_passes
+        self._passes_left = max(self.ranks.gather(own_passes))
 
         totals = torch.zeros(5, dtype=torch.float64, device=self.device)
         for batch in batches:
@@ -141,7 +142,7 @@ class Learner:
             elif is_first and batch.old_log_probs is batch.sampler_log_probs:
                 with torch.no_grad():
                     batch.old_log_probs = self._log_probs(self.model, batch)
-        for _ in range(missing_passes):  # FSDP2's backward pass is a collective.
+        while self._passes_left:  # FSDP2's backward pass is a collective.
             self._backward_together(0 * self.model.log_probs([[0]], [[0]])[0].sum())
         loss, kl, clipped, gated, repaired = self.ranks.sum(totals).tolist()
         shares = {
@@ -167,6 +168,9 @@ class Learner:
         return torch.stack([value.detach().double() for value in (loss, kl, *counts)])
 
     def _backward_together(self, loss: Tensor) -> None:
+        self._passes_left -= 1
+        if self.ranks.joined:
+            self.model.expect_more_passes(self._passes_left > 0)
         self.ranks.wait()  # Its first collective would wait too, but not count that as idle.
         loss.backward()
 
