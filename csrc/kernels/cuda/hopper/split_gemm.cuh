@@ -14,7 +14,8 @@ template <typename Weights, int kTokens, int kWarpgroups, bool kAligned>
 struct SplitGemm {
   static constexpr int kFeatures = kWarpgroups * kWarpgroupFeatures;
   static constexpr int kMultipliers = kWarpgroups * kWarpgroupThreads;
-  static constexpr int kThreads = kMultipliers + 32;  // the last warp loads
+  static constexpr int kLoaders = kTokens <= 16 ? 2 : 1;  // the last warps
+  static constexpr int kThreads = kMultipliers + 32 * kLoaders;
   // Few enough to leave room for the kernels before and after, which wait beside this one.
   static constexpr int kRegisters = kTokens <= 32 ? 64 : kTokens <= 64 ? 80 : 120;
   static constexpr int kMaxStages = 32;
@@ -108,27 +109,34 @@ struct SplitGemm {
     }
   }
 
-  // The first stages go out one to a lane; lane 0 then refills them as they empty.
+  // One warp cannot start copies as fast as narrow tiles are multiplied, so loaders take steps in
+  // turn. The first stages go out one to a lane; lane 0 then refills them as they empty.
   __device__ void load() const {
+    const int loader = warp - kMultipliers / 32;
     const int ahead = min(steps, params.stages);
     const int early = min(ahead, kEarlyStages);
-    if (lane < early) load_weights(lane, lane);
-    if (lane == 0) prefetch_map(params.tokens);
+    const int first = loader + lane * kLoaders;
+    if (first < early) load_weights(first, first);
+    if (first == 0) prefetch_map(params.tokens);
     const int own_pieces = (kMultipliers / 32 * warp_pieces + segments - 1 - segment) / segments;
     if (segments > 1) cluster_wait();
     wait_for_inputs();
-    if (lane < ahead) load_tokens(lane, lane);
-    load_token_multipliers();
-    if (lane >= early && lane < ahead) load_weights(lane, lane);
-    header.delivered.await_copied_words();
-    __syncwarp();
+    if (first < ahead) load_tokens(first, first);
+    if (first >= early && first < ahead) load_weights(first, first);
+    if (loader == kLoaders - 1) {
+      load_token_multipliers();
+      header.delivered.await_copied_words();
+      __syncwarp();
+      if (lane == 0)
+        header.delivered.arrive_expecting(segments > 1 ? own_pieces * segments * sizeof(Piece) : 0);
+    }
     if (lane != 0) return;
-    header.delivered.arrive_expecting(segments > 1 ? own_pieces * segments * sizeof(Piece) : 0);
-    RingPosition ring;
-    for (int step = ahead; step < steps; ++step, ring.advance(params.stages)) {
+    RingPosition ring{loader};
+    for (int step = ahead + loader; step < steps; step += kLoaders) {
       header.empty[ring.stage].wait(ring.phase);
       load_weights(ring.stage, step);
       load_tokens(ring.stage, step);
+      for (int i = 0; i < kLoaders; ++i) ring.advance(params.stages);
     }
   }
 
