@@ -150,8 +150,9 @@ def _choose(record: dict[str, Any], candidates: Sequence[str], setting: str | No
             return key
     if setting is None:
         return None
-    if len(candidates) == 1:
-        _require(record, candidates[0])
+    for key in candidates:
+        if len(candidates) == 1 or key in _keys(record):
+            _require(record, key)
     raise InputError(
         f"found none of the columns {', '.join(candidates)}. "
         f"Set {setting} to one of: {', '.join(_keys(record))}."

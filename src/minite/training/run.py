@@ -153,7 +153,7 @@ class Run:
             kind = ShardedModel.on(self._ranks)
         self._model = kind.from_pretrained(self._model_path, masters=True, **source)
         if options.replay_routing and not self._model.config.num_experts:
-            raise InputError(f"rollout.replay_routing is set, but {config.model.path} is dense")
+            raise InputError("rollout.replay_routing needs a model with experts")
         self._model.recompute = config.model.recompute
         is_shared = self._sampler_recipe == self._recipe
         self._sampler = Sampler(
