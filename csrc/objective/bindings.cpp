@@ -69,7 +69,8 @@ Numbers gap_statistics_op(const at::Tensor& gap, const std::optional<at::Tensor>
                           const at::Tensor& lengths, const at::Tensor& advantages,
                           std::optional<double> tail_threshold) {
   Numbers figures;
-  for (const auto& [name, value] : gap_statistics({gap, mask, lengths, advantages}, tail_threshold)) {
+  for (const auto& [name, value] :
+       gap_statistics({gap, mask, lengths, advantages}, tail_threshold)) {
     figures.insert(name, value);
   }
   return figures;

@@ -83,7 +83,8 @@ class Batch {
       loss = loss.add(penalties.sum().div(divisors[kRepairSegments]), options_.repair_weight);
       repaired = penalties.gt(0).sum();
     }
-    return {loss, clipped.logical_and(valid_).sum(), weights_.lt(1).logical_and(valid_).sum(), repaired};
+    return {loss, clipped.logical_and(valid_).sum(), weights_.lt(1).logical_and(valid_).sum(),
+            repaired};
   }
 
  private:

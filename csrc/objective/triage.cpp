@@ -56,7 +56,7 @@ at::Tensor gate_weights(const at::Tensor& gap, const at::Tensor& advantages,
 }
 
 at::Tensor repair_penalties(const at::Tensor& live_gap, const at::Tensor& advantages,
-                          const at::Tensor& valid, int64_t segment) {
+                            const at::Tensor& valid, int64_t segment) {
   // An empty segment has mean 0, which is inside the margin and costs nothing.
   const at::Tensor squared_excess =
       segment_means(live_gap, valid, segment).neg().sub(kRepairMargin).clamp_min(0).square();

@@ -12,7 +12,7 @@ at::Tensor gate_weights(const at::Tensor& gap, const at::Tensor& advantages,
 
 // Each segment's penalty, which pulls sunken segments of good responses back up to the sampler.
 at::Tensor repair_penalties(const at::Tensor& live_gap, const at::Tensor& advantages,
-                          const at::Tensor& valid, int64_t segment);
+                            const at::Tensor& valid, int64_t segment);
 
 // How many segments hold a valid token.
 at::Tensor count_segments(const at::Tensor& valid, int64_t segment);
