@@ -65,6 +65,18 @@ class BlockNode final : public autograd::Node {
   int64_t master_writes_;
 };
 
+// Later releases of torch hold nodes by intrusive pointer. Earlier ones share them, with a deleter
+// that is found through its argument, as only they have it.
+template <typename Node, typename... Arguments>
+auto make_node(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  } else {
+    return std::shared_ptr<Node>(new Node(std::forward<Arguments>(arguments)...),
+                                 [](auto* node) { deleteNode(node); });
+  }
+}
+
 }  // namespace
 
 bool needs_gradient(const at::Tensor& input, const std::vector<at::Tensor>& masters) {
@@ -75,8 +87,7 @@ bool needs_gradient(const at::Tensor& input, const std::vector<at::Tensor>& mast
 at::Tensor attach_backward(const c10::intrusive_ptr<PackedStore>& store, int64_t block,
                            const at::Tensor& input, const std::vector<at::Tensor>& masters,
                            const at::Tensor& output, BlockBackward backward) {
-  const std::shared_ptr<BlockNode> node(new BlockNode(store, block, masters, std::move(backward)),
-                                        autograd::deleteNode);
+  const auto node = make_node<BlockNode>(store, block, masters, std::move(backward));
   node->set_next_edges(autograd::collect_next_edges(masters, input));
   // A new handle on the data: `backward` may hold the old one, and would then own its own node.
   at::Tensor tracked = output.variable_data();

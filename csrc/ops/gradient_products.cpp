@@ -1,7 +1,6 @@
 #include "ops/gradient_products.h"
 
 #include <ATen/Version.h>
-#include <ATen/cpu/Utils.h>
 #include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/_scaled_grouped_mm.h>
 #include <ATen/ops/_scaled_mm.h>
@@ -69,12 +68,13 @@ at::Tensor torch_fp8_weight_gradient(const Fp8Copies& grad, const Fp8Copies& val
 
 at::ScalarType multiply_type(c10::Device device) {
   // Without BF16 instructions, torch's BF16 GEMM is several times slower than its FP32 one.
-  static const bool cpu_has_bf16 = [] {
-    const auto features = at::cpu::get_cpu_capabilities();
-    const auto found = features.find("avx512_bf16");
-    return found != features.end() && found->second.toBool() &&
-           at::get_cpu_capability() == "AVX512";  // which ATEN_CPU_CAPABILITY can lower
-  }();
+#if defined(__x86_64__)
+  // ATEN_CPU_CAPABILITY can lower what torch uses.
+  static const bool cpu_has_bf16 =
+      __builtin_cpu_supports("avx512bf16") != 0 && at::get_cpu_capability() == "AVX512";
+#else
+  constexpr bool cpu_has_bf16 = false;
+#endif
   return !device.is_cpu() || cpu_has_bf16 ? at::kBFloat16 : at::kFloat;
 }
 
