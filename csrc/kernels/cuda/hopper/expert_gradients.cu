@@ -136,12 +136,14 @@ struct WeightGradient {
       keep_few_registers<40>();
       if (thread % kWarpgroupThreads == 0) load();
       __syncwarp();
-      cluster_leave();
+      cluster_sync();
     } else {
       take_many_registers<40>();
       multiply(warpgroup);
       __syncwarp();
-      cluster_leave();
+      // A block with nothing to store comes straight from release(). Only a barrier that orders
+      // memory keeps its peer alive until that arrival has landed.
+      cluster_sync();
     }
   }
 };
