@@ -29,6 +29,11 @@ class GRPOTrainer(trl.GRPOTrainer):
         zero_gap: run the learner on the sampler's model too, which makes the gap exactly zero.
     """
 
+    # TRL declares these as they are before its own set-up.
+    args: Any
+    model: Any
+    _buffered_inputs: Any
+
     def __init__(
         self,
         *args: Any,

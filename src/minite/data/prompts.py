@@ -97,8 +97,10 @@ class Prompts:
     def token_ids(self, stop_tokens: Sequence[int | str]) -> list[int]:
         ids: list[int] = []
         for stop in stop_tokens:
-            is_id = isinstance(stop, int)
-            tokens = [stop] if is_id else self._tokenizer.encode(stop, add_special_tokens=False)
+            if isinstance(stop, int):
+                tokens = [stop]
+            else:
+                tokens = self._tokenizer.encode(stop, add_special_tokens=False)
             if len(tokens) != 1:
                 raise InputError(f"the stop token {stop!r} is {len(tokens)} tokens, not one")
             ids += tokens

@@ -78,12 +78,12 @@ def gather_rows(shards: Sequence[Shard], ranks: Ranks, purpose: str) -> list[Ten
     ranks.traffic[purpose] += gathered.numel()
 
     wholes = []
-    for shard, width, count, room in zip(
+    for shard, width, count, part in zip(
         shards, widths, counts, gathered.split_with_sizes(rooms, 1), strict=True
     ):
-        if min(count) * width < room.shape[1]:
-            room = torch.cat([room[r, : n * width] for r, n in enumerate(count)])
-        wholes.append(room.view(shard.rows.dtype).reshape(sum(count), *shard.rows.shape[1:]))
+        if min(count) * width < part.shape[1]:
+            part = torch.cat([part[r, : n * width] for r, n in enumerate(count)])
+        wholes.append(part.view(shard.rows.dtype).reshape(sum(count), *shard.rows.shape[1:]))
     return wholes
 
 
