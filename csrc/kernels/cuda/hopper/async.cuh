@@ -46,12 +46,6 @@ __device__ __forceinline__ void cluster_wait() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-// Keeps a block alive while its peers may still reach into its shared memory.
-__device__ __forceinline__ void cluster_leave() {
-  cluster_arrive();
-  cluster_wait();
-}
-
 __device__ __forceinline__ void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -250,11 +250,11 @@ struct TiledGemm {
       if (kResident == 1) keep_few_registers<40>();
       if (thread % kWarpgroupThreads < 32) load();
       __syncwarp();
-      cluster_leave();
+      cluster_sync();
     } else {
       if (kResident == 1) take_many_registers<40>();
       multiply(warpgroup);
-      cluster_leave();
+      cluster_sync();  // keeps the peer alive until this block's last arrival has landed there
     }
   }
 };
