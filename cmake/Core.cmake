@@ -15,3 +15,10 @@ foreach(source ${core_sources})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_2}${CMAKE_MATCH_1})
 endforeach()
 install(TARGETS minite_core LIBRARY DESTINATION minite/lib)
+
+# src/minite/_build.py compares this with the installed torch before it loads a library.
+set(release_file ${PROJECT_BINARY_DIR}/torch_release)
+file(WRITE ${release_file} ${TORCH_RELEASE})
+add_custom_command(TARGET minite_core POST_BUILD VERBATIM
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${release_file} $<TARGET_FILE_DIR:minite_core>)
+install(FILES ${release_file} DESTINATION minite/lib)

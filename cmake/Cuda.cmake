@@ -47,6 +47,8 @@ target_link_libraries(minite_hopper PRIVATE minite_options)
 add_library(minite_cuda SHARED ${cuda_sources})
 target_link_libraries(minite_cuda PRIVATE
   minite_hopper minite_core c10_cuda torch_cuda CUDA::cudart CUDA::cublasLt)
+# Torch has loaded these two already, unless its CUDA is of another major version than nvcc's.
+set_property(TARGET minite_cuda APPEND PROPERTY INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
 install(TARGETS minite_cuda LIBRARY DESTINATION minite/lib)
 
 # `--target other_cards` shows that the portable kernels assemble for cards that this build is not

@@ -9,6 +9,10 @@ if(torch_missing)
   message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install torch first.")
 endif()
 
+file(READ ${TORCH_ROOT}/version.py torch_versions)
+string(REGEX MATCH "__version__ = .([0-9]+\\.[0-9]+)" matched "${torch_versions}")
+set(TORCH_RELEASE ${CMAKE_MATCH_1})
+
 add_library(torch_core INTERFACE)
 target_include_directories(torch_core SYSTEM INTERFACE
   ${TORCH_ROOT}/include ${TORCH_ROOT}/include/torch/csrc/api/include)

@@ -1,6 +1,5 @@
 // Recipes, back ends and the NVFP4 format as torch operators.
 #include <torch/library.h>
-#include <torch/version.h>
 
 #include "kernels/cpu/isa.h"
 #include "ops/binding.h"
@@ -96,7 +95,6 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
   library.def("gap_reason(Dict(str, str)[] recipe) -> str", &gap_reason_op);
   library.def("policy(Dict(str, str)[] recipe, str layer_name) -> Dict(str, str)", &policy_op);
   library.def("name_matches(str pattern, str name) -> bool", &name_matches);
-  library.def("built_for_torch() -> str", [] { return std::string(TORCH_VERSION); });
 }
 
 }  // namespace minite

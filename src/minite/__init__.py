@@ -1,7 +1,11 @@
 """GRPO for language models in NVFP4, with a sampler-learner gap of exactly zero."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from minite._build import check_torch
 
 if TYPE_CHECKING:
     from minite import nn as nn
@@ -50,6 +54,10 @@ _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 __version__ = "0.1.0"
 __all__ = sorted([*_HOMES, "nn"])
+
+# The command meets this error again when it loads the core, and prints it without a traceback.
+if os.path.basename("".join(sys.argv[:1])) not in ("minite", "-m"):
+    check_torch()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,16 +5,10 @@ from pathlib import Path
 
 import torch
 
-import minite
+from minite._build import REBUILD, check_torch, find_built
 from minite.errors import InputError
 
-_REBUILD = "Reinstall minite with this torch: pip install --no-build-isolation --force-reinstall ."
-
-
-def _find(name: str) -> Path | None:
-    # An editable install keeps sources and libraries in different folders of one package.
-    paths = (path for root in minite.__path__ for path in Path(root).glob(f"lib/lib{name}.*"))
-    return next(paths, None)
+_CORE, _CUDA = "libminite_core.*", "libminite_cuda.*"
 
 
 def _load(path: Path) -> None:
@@ -23,21 +17,17 @@ def _load(path: Path) -> None:
     except OSError as error:
         raise ImportError(
             f"{path.name} does not load with torch {torch.__version__} "
-            f"({error.__cause__ or error}). {_REBUILD}"
+            f"({error.__cause__ or error}). {REBUILD}"
         ) from None
 
 
 def _load_libraries() -> None:
-    core = _find("minite_core")
+    core = find_built(_CORE)
     if core is None:
         raise ImportError("minite's C++ core is not built. Run `make build`, or `pip install .`")
+    check_torch()
     _load(core)
-    built_for = torch.ops.minite.built_for_torch()
-    if built_for.split(".")[:2] != torch.__version__.split(".")[:2]:
-        raise ImportError(
-            f"minite was built for torch {built_for}, but this is {torch.__version__}. {_REBUILD}"
-        )
-    cuda = _find("minite_cuda")
+    cuda = find_built(_CUDA)
     if cuda is not None and torch.cuda.is_available():
         _load(cuda)
 
@@ -50,7 +40,7 @@ classes = torch.classes.minite
 def resolve_device(device: torch.device | str) -> torch.device:
     """The device with its index filled in. "auto" takes a GPU if minite can use one."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() and _find("minite_cuda") else "cpu"
+        device = "cuda" if torch.cuda.is_available() and find_built(_CUDA) else "cpu"
         if device == "cpu" and torch.cuda.is_available():
             print("warning: using the CPU, as minite was built without nvcc", file=sys.stderr)
     try:
