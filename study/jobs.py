@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from minite import Model, Recipe, demo
+from minite.atomic import replacing
 from minite.data.prompts import load_tokenizer
 from minite.evaluation.tasks import Problems, Sampling
 from minite.levers.corpus import own_answers
@@ -19,7 +20,7 @@ from minite.levers.warm_up import warm_up
 from minite.model.files import find_folder, read_config
 from minite.rewards import Reward
 from minite.training.config import TrainConfig
-from minite.training.folder import RunFolder, replacing
+from minite.training.folder import RunFolder
 from minite.training.loop import train
 from study import sums
 from study.settings import SUMS, Arm, Setting, Start

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minite._native import resolve_device
+from minite.atomic import replacing
 from minite.checkpoint import configs
 from minite.checkpoint.calibration import calibrate
 from minite.checkpoint.packed import (
@@ -38,7 +39,6 @@ from minite.model.layouts import (
     stored_layers,
 )
 from minite.recipe import Recipe, RecipeLike
-from minite.training.folder import replacing
 
 _TOKENIZER_FILES = (
     *("tokenizer*", "chat_template.*", "special_tokens_map.json", "added_tokens.json"),

@@ -24,9 +24,7 @@ def print_plan(
         memory_gib = torch.cuda.get_device_properties(0).total_memory / GIB
     if not 0 < memory_gib < math.inf:
         raise InputError(f"--memory must be a positive number of GiB, got {memory_gib}")
-    has_file = "=" not in words[0] or os.path.isfile(words[0])
-    overrides = [*words[has_file:], "data.path=unread"]
-    config = TrainConfig.load(words[0] if has_file else None, overrides)
+    config = TrainConfig.from_words([*words, "data.path=unread"])
     model = _read_sizes(config.model.path)
     plan = make_plan(
         config, model, memory_gib * GIB, gpus, prompt_tokens=prompt_tokens or PROMPT_TOKENS

@@ -25,9 +25,7 @@ def train(
 
     from minite.training.config import TrainConfig
 
-    words = settings or []
-    has_file = bool(words) and ("=" not in words[0] or os.path.isfile(words[0]))
-    config = TrainConfig.load(words[0] if has_file else None, words[1:] if has_file else words)
+    config = TrainConfig.from_words(settings or [])
     if show:
         print(yaml.safe_dump(asdict(config), sort_keys=False), end="")
         return

@@ -6,9 +6,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from minite.atomic import replacing
 from minite.distributed.ranks import Ranks
 from minite.errors import InputError
-from minite.training.folder import RunFolder, replacing
+from minite.training.folder import RunFolder
 
 
 class FollowedFolder(RunFolder):

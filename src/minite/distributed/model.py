@@ -16,8 +16,8 @@ from minite.distributed.packing import pack_block
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
 from minite.model import Model, ModelConfig
-from minite.model.model import has_room
 from minite.model.modules import fetch
+from minite.model.weights import has_room
 from minite.recipe import RecipeLike
 
 # The backward pass multiplies by the BF16 rounding of the masters, so that is all it gathers.
@@ -90,7 +90,7 @@ class ShardedModel(Model):
     @torch.inference_mode(False)
     def _fill(self, make: Callable[[str, list[int]], Tensor]) -> None:
         """Shards empty parameters first, so that no more than one is ever whole."""
-        shapes = {name: shape for block in self._blocks for name, shape in block.items()}
+        shapes = self._shapes()
         self._adopt({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
         mesh = init_device_mesh(self.ranks.device.type, (self.ranks.size,))
         modules: list[Any] = [*self.model.layers, self]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minite.model import ModelConfig
-from minite.model.model import ample_memory
+from minite.model.weights import ample_memory
 from minite.recipe import Recipe
 from minite.training.config import TrainConfig
 

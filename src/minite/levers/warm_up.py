@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from minite.atomic import replacing
 from minite.checkpoint.export import check_target
 from minite.data.examples import DataOptions
 from minite.data.prompts import load_tokenizer
@@ -15,7 +16,6 @@ from minite.levers.distillation import distill
 from minite.levers.smoothing import smooth
 from minite.model import Model
 from minite.recipe import Recipe
-from minite.training.folder import replacing
 
 
 @dataclass(frozen=True)

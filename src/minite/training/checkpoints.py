@@ -10,11 +10,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from minite.atomic import discard
 from minite.distributed.folder import replacing_together
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
 from minite.errors import InputError
-from minite.training.folder import RunFolder, discard, read_versioned, write_versioned
+from minite.training.folder import RunFolder, read_versioned, write_versioned
 from minite.training.learner import Learner
 
 # A shard passes through host memory whole.

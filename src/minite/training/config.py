@@ -1,6 +1,7 @@
 """Every setting of `minite train`. docs/training.md describes them."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -91,6 +92,13 @@ class TrainConfig:
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Sequence[str] = ()) -> "TrainConfig":
         return load_settings(cls, file, overrides)
+
+    @classmethod
+    def from_words(cls, words: Sequence[str]) -> "TrainConfig":
+        """From a command line: an optional file, and then `key=value` overrides."""
+        if words and ("=" not in words[0] or os.path.isfile(words[0])):
+            return cls.load(words[0], words[1:])
+        return cls.load(None, words)
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. Changes that name no base apply to the learner's."""

@@ -3,12 +3,12 @@
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from minite.atomic import delete, flush, replacing
 from minite.data.json_values import json_safe
 from minite.errors import InputError
 
@@ -34,45 +34,6 @@ def read_versioned(file: Path) -> dict[str, Any]:
 def write_versioned(file: Path, content: dict[str, Any]) -> None:
     with replacing(file) as draft:
         draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
-
-
-@contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A path for a file or folder, which takes the place of `target` once it is whole on disk."""
-    draft = target.with_name(f".{target.name}.partial")
-    _delete(draft)
-    try:
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            _flush(path)
-        if target.is_dir():
-            discard(target)
-        draft.replace(target)
-        _flush(target.parent)
-    finally:
-        _delete(draft)
-
-
-def discard(folder: Path) -> None:
-    """Renames first, so that a kill cannot leave half a folder under its real name."""
-    doomed = folder.with_name(f".{folder.name}.old.partial")
-    _delete(doomed)
-    _delete(folder.rename(doomed))
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class RunFolder:
@@ -101,7 +62,7 @@ class RunFolder:
                     f"another process is training in {self.path}. Stop it, or choose another out."
                 ) from None
             for leftover in self.checkpoints.glob(".*.partial"):
-                _delete(leftover)
+                delete(leftover)
             yield
 
     def read_manifest(self) -> dict[str, Any] | None:
@@ -119,7 +80,7 @@ class RunFolder:
 
     def flush_logs(self) -> None:
         for file in filter(Path.exists, map(self._log, LOGS)):
-            _flush(file)
+            flush(file)
 
     def rewind_logs(self, step: int) -> None:
         """Drops the lines of later steps, which are about to run again, and a torn last line."""
