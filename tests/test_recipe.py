@@ -67,7 +67,7 @@ def test_overrides_reach_the_models_layers(tiny_folder):
         ("nvfp4,keep_bf16=layers.9", "'layers.9' matches no layer"),
         ("nvfp4,keep_bf16=q_proj", "run as one GEMM"),
         ("nvfp4,lm_head:weights=nvfp4", "always run in BF16"),
-        ("missing.yaml", "cannot read the recipe"),
+        ("missing.yaml", "missing.yaml does not exist"),
         ({"rule": 3}, "rule must be text"),
     ],
 )
@@ -92,3 +92,39 @@ def test_fp8_backward_is_refused_on_a_card_without_it(monkeypatch, card, grouped
     check_backward(UP, {"backward": "bf16"}, grouped, torch.device("cuda"))
     with pytest.raises(minite.InputError, match="Use backward=bf16"):
         check_backward(UP, {"backward": "fp8"}, grouped, torch.device("cuda"))
+
+
+FILE = "# café\nbase: w4a8\nkv_cache: fp8\noverrides:\n  down_proj:\n    activations: bf16\n"
+FORMS = {
+    "windows": FILE.replace("\n", "\r\n").encode("cp1252"),
+    "utf16": FILE.encode("utf-16-le"),
+    "tabs": FILE.replace("  ", "\t").replace(": ", ":\t").encode(),
+    "case": FILE.upper().replace("DOWN_PROJ", "down_proj").replace("KV_", "KV-").encode(),
+    "empty list": (FILE + "keep_bf16:\n").encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_files_as_people_save_them_read_alike(form, tmp_path):
+    (tmp_path / "recipe.yaml").write_bytes(FORMS[form])
+    wanted = Recipe.named("w4a8").replace(
+        kv_cache="fp8", overrides={"down_proj": {"activations": "bf16"}}
+    )
+    assert Recipe.resolve(tmp_path / "recipe.yaml") == wanted
+    assert Recipe.resolve("W4A8,KV-Cache=FP8,down_proj:activations=BF16") == wanted
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (FILE + "kv_cache: bf16\n", "line 7: 'kv_cache' is given twice"),
+        (FILE + "KV_CACHE: bf16\n", "'kv_cache' is given twice"),
+        ("keep_bf16: &a [*a]\n", "nested more than 32"),
+        ("", "must hold recipe fields"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_file_is_named(content, message, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(content, "utf-8")
+    with pytest.raises(minite.InputError, match=f"recipe.yaml.*{message}"):
+        Recipe.resolve(tmp_path / "recipe.yaml")

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-import yaml
 
 from minite._native import ops
+from minite.data.records import fold
+from minite.data.yaml_tree import guess_types, read_yaml
 from minite.errors import InputError, suggest
 
 _NAMED: dict[str, dict[str, str]] = {
@@ -71,25 +72,26 @@ class Recipe:
 
     @classmethod
     def named(cls, name: str) -> Recipe:
-        if not isinstance(name, str) or name not in _NAMED:
+        if not isinstance(name, str) or name.strip().lower() not in _NAMED:
             raise InputError(f"unknown recipe '{name}'. {suggest(str(name), _NAMED)}")
-        return cls().replace(**_NAMED[name])
+        return cls().replace(**_NAMED[name.strip().lower()])
 
     @classmethod
-    def resolve(cls, recipe: RecipeLike) -> Recipe:
+    def resolve(cls, recipe: RecipeLike, base: Recipe | None = None) -> Recipe:
         """Takes a recipe in any form that `recipe=` accepts.
 
         That is a `Recipe`; a name or a YAML path, with optional changes after commas, as in
         "nvfp4,kv_cache=fp8,down_proj:activations=fp8"; or a mapping of fields, whose optional
-        `base` names the recipe to start from.
+        `base` names the recipe to start from. Without one it starts from `base`, or from nvfp4.
         """
         if isinstance(recipe, Recipe):
             return recipe
         if isinstance(recipe, os.PathLike):
             return cls._read(Path(recipe))
         if isinstance(recipe, Mapping):
-            changes = {str(field): value for field, value in recipe.items()}
-            return cls.named(changes.pop("base", "nvfp4")).replace(**changes)
+            changes = _tidied(recipe)
+            start = cls.named(changes.pop("base")) if "base" in changes else base or cls()
+            return start.replace(**changes)
         if not isinstance(recipe, str):
             raise InputError(f"recipe must be a name, a YAML path or a mapping, got {recipe!r}")
         first, *edits = (part.strip() for part in recipe.split(","))
@@ -153,12 +155,7 @@ class Recipe:
 
     @classmethod
     def _read(cls, path: Path) -> Recipe:
-        try:
-            fields = yaml.safe_load(path.expanduser().read_bytes())
-        except OSError as error:
-            raise InputError(f"cannot read the recipe {path}: {error.strerror}") from None
-        except yaml.YAMLError as error:
-            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        fields = guess_types(read_yaml(path, "recipe"))
         if not isinstance(fields, dict):
             raise InputError(f"{path} must hold recipe fields, such as `kv_cache: fp8`")
         try:
@@ -176,11 +173,11 @@ class Recipe:
                 raise InputError(f"recipe: write field=value or pattern:field=value, got '{edit}'")
             if pattern:
                 overrides.setdefault(pattern, {})[field] = value
-            elif field == "keep_bf16":
-                changes[field] += (value,)
+            elif fold(field) == "keep_bf16":
+                changes["keep_bf16"] += (value,)
             else:
                 changes[field] = value
-        return self.replace(**changes)
+        return self.replace(**_tidied(changes))
 
 
 RecipeLike: TypeAlias = Recipe | str | os.PathLike[str] | Mapping[str, Any]
@@ -198,6 +195,23 @@ def check_backward(
         raise InputError(
             f"{name}: backward=fp8 {needed}, but this card is sm_{major}{minor}. Use backward=bf16"
         )
+
+
+def _tidied(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    """Fields as people type them: in any letter case, or left empty. Patterns stay as they are."""
+    tidy: dict[str, Any] = {}
+    for key, value in fields.items():
+        name = fold(str(key))
+        if name in tidy:
+            raise InputError(f"recipe: '{name}' is given twice")
+        if name in ("keep_bf16", "overrides") and value is None:
+            continue
+        if name == "overrides" and isinstance(value, Mapping):
+            value = {p: _tidied(v) if isinstance(v, Mapping) else v for p, v in value.items()}
+        elif name != "keep_bf16" and isinstance(value, str):
+            value = value.strip().lower()
+        tidy[name] = value
+    return tidy
 
 
 def _need(holds: bool, name: str, kind: str, value: object) -> None:

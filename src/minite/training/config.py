@@ -102,10 +102,8 @@ class TrainConfig:
 
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. Changes that name no base apply to the learner's."""
-        learner, other = Recipe.resolve(self.recipe), self.rollout.recipe or {}
-        if isinstance(other, dict) and "base" not in other:
-            return learner, learner.replace(**other)
-        return learner, Recipe.resolve(other)
+        learner = Recipe.resolve(self.recipe)
+        return learner, Recipe.resolve(self.rollout.recipe or {}, base=learner)
 
     def _ranges(self) -> dict[str, tuple[float, float]]:
         most = 2**31 - 1
