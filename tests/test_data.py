@@ -58,6 +58,29 @@ def test_files_as_people_save_them_read_alike(name, tmp_path):
     assert load(tmp_path / name, FORMS[name]) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "cell", "setting", "label"),
+    [
+        (";", "-1250,5", None, "-1250.5"),
+        (";", "1.250,5", None, "1250.5"),
+        (";", "1\xa0250,5", None, "1250.5"),
+        (";", "0,125", None, "0.125"),
+        (";", "4,0", None, "4"),
+        (";", "1.250", None, "1.250"),
+        (";", "(1,2)", None, "(1,2)"),
+        (";", "1,234", True, "1.234"),
+        (";", "1,234", False, "1,234"),
+        (",", "4,7", None, "4,7"),
+        (",", "12\u202f000", None, "12000"),
+        ("\t", "12.000", True, "12000"),
+    ],
+)
+def test_a_spreadsheets_numbers_become_plain(delimiter, cell, setting, label, tmp_path):
+    content = table(delimiter, rows=[{"prompt": "1,5", "label": cell}])
+    rows = load(tmp_path / "a.txt", content, decimal_comma=setting)
+    assert rows == [{"prompt": "1,5", "label": label}]
+
+
 def test_verl_layout_in_parquet(tmp_path):
     parquet = pytest.importorskip("pyarrow.parquet")
     import pyarrow
@@ -104,6 +127,9 @@ def test_a_template_joins_columns_and_leaves_latex_alone(tmp_path):
         ("a.jsonl", LINES + '{"prompt": "x", "label": null}', {}, "line 3: 'label' is empty"),
         ("a.jsonl", LINES + '{"prompt": "x', {}, "line 3: not valid JSON"),
         ("a.jsonl", LINES + '{"prompt": 7, "label": 1}', {}, "line 3: 'prompt' must be text"),
+        ("a.jsonl", "// sums\n" + LINES, {}, "line 1: .* at '// sums'.*no comments"),
+        ("a.csv", "prompt,label\na,1\n,1\n", {}, "line 3: 'prompt' is empty"),
+        ("a.csv", "prompt;label\na;1,234\n", {}, "line 2: .*1.234 or 1234.*data.decimal_comma"),
         ("a.json", "[" * 100_000, {}, "nested too deeply"),
         ("a.csv", "prompt,label\nwhat, me,4\n", {}, "line 2: 3 cells"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], {}, "damaged"),

@@ -12,7 +12,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from minite.data.hub import is_dataset, read_dataset
-from minite.data.records import fold, read_records
+from minite.data.numbers import plain_number
+from minite.data.records import Row, fold, read_records
 from minite.data.text import require_file
 from minite.errors import InputError, suggest
 
@@ -38,6 +39,7 @@ class DataOptions:
     chat_template: bool | None = None
     chat_template_args: dict[str, Any] = field(default_factory=dict)
     shuffle: bool = True
+    decimal_comma: bool | None = None
 
 
 class Example(NamedTuple):
@@ -64,7 +66,6 @@ def load_examples(
     prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
     label_keys = [options.label_key] if options.label_key else LABEL_KEYS
     prompt_key = label_key = None
-    is_table = bool(re.search(r"\.[ct]sv(\.gz)?$", path, re.I))
     examples: list[Example] = []
     hints = [*prompt_keys, *label_keys, *_PLACEHOLDER.findall(template or "")]
     if is_dataset(path):
@@ -84,8 +85,8 @@ def load_examples(
             label = _label(record, label_key, need_labels) if label_key else ""
             if prompt_key == "messages" and _is_answered(prompt):
                 prompt, label = prompt[:-1], label or _last_content(prompt)
-            if is_table:  # A spreadsheet writes whole numbers so, where JSON has a float.
-                label = re.sub(r"\A(-?\d+)\.0\Z", r"\1", label)
+            if isinstance(record, Row):
+                label = plain_number(label, record.delimiter, options.decimal_comma)
         except InputError as error:
             raise InputError(f"{path}, {where}: {error}") from None
         examples.append(Example(prompt, label, where, record if keep_records else None))
@@ -182,7 +183,9 @@ def _prompt(record: dict[str, Any], key: str) -> str | Messages:
         value = _parse_chat(value, key)
     if isinstance(value, list):
         value = [_with_plain_content(item) for item in value]
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str):
+        if not value.strip():
+            raise InputError(f"'{key}' is empty")
         return value
     if isinstance(value, list) and value and all(_is_message(item) for item in value):
         return value

@@ -23,6 +23,12 @@ _MAX_LINES_ABOVE_HEADER = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
+class Row(dict[str, Any]):
+    """A table's record, in which every value is text."""
+
+    delimiter = ","
+
+
 def fold(name: str) -> str:
     """The form in which column names are compared."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -127,9 +133,11 @@ def _spread_json_values(
         try:
             value, end = decoder.raw_decode(content, start)
         except json.JSONDecodeError as error:
+            near = content[error.pos : error.pos + 20].partition("\n")[0]
             raise InputError(
                 f"{path}, line {line}: not valid JSON ({error.msg}: "
-                f"line {first_line + error.lineno - 1}, column {error.colno})"
+                f"line {first_line + error.lineno - 1}, column {error.colno}, at {near!r}). "
+                "JSON allows no comments, code fences or commas after the last item."
             ) from error
         except RecursionError as error:
             raise InputError(f"{path}, line {line}: the JSON is nested too deeply") from error
@@ -158,7 +166,9 @@ def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
                     f"Put quotes around text that holds {delimiter!r}."
                 )
             if row != header and any(cell.strip() for cell in row):
-                yield f"line {line}", dict(zip(header, row, strict=False))
+                record = Row(zip(header, row, strict=False))
+                record.delimiter = delimiter
+                yield f"line {line}", record
             line = skipped + rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: not valid CSV ({error})") from error

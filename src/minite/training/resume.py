@@ -17,6 +17,7 @@ _MAY_CHANGE = (
     *("reward_time_limit", "model.recompute", "optim.offload", "eval.*", "log.*"),
     *("rollout.cache_tokens", "rollout.max_batch"),
     *("data.path", "data.subset", "data.split", "data.prompt_key", "data.label_key"),
+    "data.decimal_comma",
 )
 _MAPPINGS = ("data.chat_template_args.", "recipe.overrides.", "rollout.recipe.overrides.")
 
