@@ -143,6 +143,36 @@ def test_separately_scaled_parts_keep_their_scales(tiny_folder, tmp_path, family
     )
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_experts_with_no_tokens_or_only_zeros_get_finite_scales(tiny_folder, tmp_path, layout):
+    """Tied routers send every token to experts 0 and 1, and expert 0 passes on zeros alone."""
+    stored = tensors_in(tiny_folder("qwen3_moe"))
+    zeroed = [name for name in stored if "mlp.gate." in name or "experts.0.up_proj" in name]
+    changes = {name: torch.zeros_like(stored[name]) for name in zeroed}
+    source, out = edited_copy(tiny_folder("qwen3_moe"), tmp_path / "a", changes), tmp_path / "b"
+    minite.export(source, out, layout, input_amax=static_scales(source))
+    stored = tensors_in(out)
+    outer = [v for k, v in stored.items() if k.endswith(("_2", "input_scale", "global_scale"))]
+    assert len(outer) == 2 * 2 * (4 + 8 * 3)
+    assert all(scale.isfinite() and (1 / scale).isfinite() for scale in outer)
+    assert not decode(stored, f"{MLP}.experts.0.up_proj").any()
+    assert torch.cat(minite.Model.from_pretrained(out).logits(*BATCH)).isfinite().all()
+
+
+def test_the_smallest_block_scale_is_read_exactly(tiny_folder, tmp_path, device):
+    weight, down = torch.zeros(128, 272), f"{MLP}.down_proj"
+    weight[0, 0], weight[1, :3] = 2688, torch.tensor([6, 3, 1]) / 512
+    source = edited_copy(tiny_folder(), tmp_path / "source", {f"{down}.weight": weight})
+    minite.export(source, tmp_path / "packed", "modelopt", "w4a16,rule=max")
+    (tmp_path / "packed/minite.json").unlink()
+    scales = tensors_in(tmp_path / "packed")[f"{down}.weight_scale"].view(torch.uint8)
+    assert scales.shape == (128, 17) and scales[1, 0] == 1  # with no padding to a tile
+    model = minite.Model.from_pretrained(tmp_path / "packed", device=device)
+    assert torch.equal(model.packed().read_codes(down)[1].cpu(), scales)
+    minite.export(tmp_path / "packed", tmp_path / "plain", "bf16")
+    assert torch.equal(tensors_in(tmp_path / "plain")[f"{down}.weight"].float(), weight)
+
+
 def test_other_block_scales_change_the_rule_aloud(tiny_folder, tmp_path):
     minite.export(tiny_folder(), tmp_path, "modelopt", "nvfp4,rule=max,keep_bf16=layers.0")
     with pytest.warns(UserWarning, match="need rule=max"):

@@ -92,6 +92,15 @@ def test_shapes_that_do_not_fill_a_tile(target, kind, n, k):
 
 
 @main_formats
+def test_what_scratch_memory_held_does_not_reach_the_output(target, kind):
+    layer, x = random_layer(target, kind, 130, 48), target.normal(129, 48)
+    huge = Layer(target, kind, target.normal(256, 64, scale=1e15))
+    for rows in (1, 33, 129):
+        huge(target.normal(256, 64, scale=1e15))
+        assert_close(f"{rows} rows", layer(x[:rows]), layer.expected(x[:rows]), rms=LAYER_TOLERANCE)
+
+
+@main_formats
 @pytest.mark.parametrize(("n", "k"), [(136, 144), (72, 1040)])
 def test_bits_do_not_follow_the_row_count(target, kind, n, k):
     layer = random_layer(target, kind, n, k, bias=False)

@@ -41,6 +41,12 @@ def test_route(target, tokens, num_experts, top_k, normalize):
     check_route(target, tokens, num_experts, top_k, normalize)
 
 
+@pytest.mark.parametrize("copies", [1, 100])
+def test_router_ties_go_to_the_lowest_ids(target, copies):
+    logits = target.ints([[1, 3, 1, 1], [2, 2, 2, 2]] * copies).bfloat16()
+    assert target.route(logits, 4, 2, True)[0].tolist() == [[1, 0], [0, 1]] * copies
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("tokens", [4096, 4097, 20_481])
 def test_route_at_scale(target, tokens):

@@ -196,3 +196,14 @@ def test_packed_weights_take_at_most_4_6_bits(device):
 def test_bad_tokens_are_named(load, batch, message):
     with pytest.raises(ValueError, match=message):
         load().log_probs(*batch)
+
+
+def test_a_pad_id_in_the_prompt_is_attended_to(tiny_folder):
+    padded, plain = (
+        minite.Model.from_pretrained(tiny_folder(**ids), "bf16")
+        for ids in ({"eos_token_id": 9, "pad_token_id": 9}, {})
+    )
+    batch = [[4, 9, 5], [4, 5]], [[7, 8, 9], [7, 8, 9, 9, 9]]
+    assert torch.equal(scores(padded, batch), scores(plain, batch))
+    with_pad, without = padded.log_probs(*batch)
+    assert len(with_pad) == 3 and not torch.equal(with_pad, without[:3])

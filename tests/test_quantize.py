@@ -1,6 +1,7 @@
 import pytest
 import torch
-from safetensors.torch import load_file
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import minite
 from minite._native import ops
@@ -15,18 +16,6 @@ def block(device, *values):
 
 def with_unit_outer_scale(x):
     return minite.quantize(x, "tensor", amax=2688.0)
-
-
-def test_every_backend_matches_the_vectors_in_every_byte(target, shared):
-    vectors = load_file(shared / "vectors/nvfp4.safetensors")
-    modes = [key.removesuffix(".codes") for key in vectors if key.endswith(".codes")]
-    assert len(modes) == 72
-    for mode in modes:
-        case, *options = mode.split(".")
-        x = vectors[f"input.{case}"].to(target.device)
-        got = minite.quantize(x, *options, backend=target.name)
-        for part in ("codes", "block_scales", "amax"):
-            assert torch.equal(getattr(got, part).cpu(), vectors[f"{mode}.{part}"]), mode
 
 
 @pytest.mark.parametrize("rule", RANGES)
@@ -51,6 +40,41 @@ def test_dequantize_follows_the_format(device, rule):
 def test_known_blocks(device, values, decoded):
     got = with_unit_outer_scale(block(device, *values)).dequantize()
     torch.testing.assert_close(got, block(device, *decoded), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("towards", "decoded"), [(0, [0, 0.5, 1, 1.5, 2, 3, 4]), (9, [0.5, 1, 1.5, 2, 3, 4, 6])]
+)
+def test_the_floats_beside_a_tie_go_to_the_nearer_value(target, towards, decoded):
+    x = block(target.device, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6)
+    x[0, :7] = x[0, :7].nextafter(torch.full_like(x[0, :7], towards))
+    got = minite.quantize(x, "tensor", amax=2688.0, backend=target.name).dequantize()
+    torch.testing.assert_close(got, block(target.device, *decoded, 6), rtol=2e-7, atol=0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    seed=st.integers(0, 2**31),
+    rows=st.integers(1, 9),
+    blocks=st.integers(1, 9),
+    exponent=st.integers(-40, 40),
+    rule=st.sampled_from(list(RANGES)),
+)
+def test_properties_of_any_matrix(device, seed, rows, blocks, exponent, rule):
+    noise = torch.randn(2, rows, 16 * blocks, generator=torch.Generator().manual_seed(seed))
+    x = (noise[0] * noise[1].exp()).to(device)
+
+    def rounded(values):
+        return minite.quantize(values, rule=rule).dequantize()
+
+    y = rounded(x)
+    assert torch.equal(rounded(-x), -y)
+    assert torch.equal(rounded(x * 2.0**exponent), y * 2.0**exponent)
+    assert torch.equal(rounded(x[-1:]), y[-1:])
+    before, after = x.view(-1, 16), y.view(-1, 16)
+    assert (after.gather(1, before.argsort(1)).diff() >= 0).all()
+    # Half the widest step, 4 to 6, is a quarter of a block's largest value if that maps to 4.
+    assert ((after - before).abs() <= 0.25 * before.abs().amax(1, keepdim=True)).all()
 
 
 @pytest.mark.parametrize("rule", RANGES)

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,16 @@ def test_thirty_kills_at_random_times_change_nothing(tiny_run, tmp_path):
     run(settings, f"steps={steps}", f"out={tmp_path}/unbroken")
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert len(names(tmp_path)) == 2
+
+
+def test_resuming_within_and_after_an_epoch_uses_each_prompt_twice(tiny_run, tmp_path):
+    for steps in (2, 3, 6):
+        run(tiny_run, f"steps={steps}", "log.samples=4")
+    run(tiny_run, "steps=6", "log.samples=4", f"out={tmp_path}/unbroken")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    lines = RunFolder(tmp_path / "run").read("samples")
+    counts = Counter(sample["prompt"] for line in lines for sample in line["samples"])
+    assert sorted(counts.values()) == [2] * 12
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from collections import Counter
 from statistics import fmean
 from unittest.mock import MagicMock
 
@@ -91,14 +90,6 @@ def test_a_step_with_nothing_to_learn_stays_finite(dynamic, tiny_run):
     settings = ["reward=exact", f"rollout.dynamic_sampling={dynamic}", "rollout.max_rounds=2"]
     (line,) = run(tiny_run, *settings, "steps=1")
     assert line["updated"] == line["grad_norm"] == line["loss"] == 0 and None not in line.values()
-
-
-def test_two_epochs_use_each_prompt_twice(tiny_run, tmp_path):
-    for steps in (2, 3, 6):
-        run(tiny_run, f"steps={steps}", "log.samples=4")
-    lines = RunFolder(tmp_path / "run").read("samples")
-    counts = Counter(sample["prompt"] for line in lines for sample in line["samples"])
-    assert sorted(counts.values()) == [2] * 12
 
 
 def test_trackers_get_every_step(tiny_run, tmp_path, monkeypatch):
