@@ -1,6 +1,6 @@
 // What the CUDA library hands to the core as it loads: back ends, the stream and graphs.
 #include <ATen/cuda/CUDAGraph.h>
-#include <c10/cuda/CUDAEvent.h>
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <map>
@@ -12,7 +12,7 @@ namespace minite {
 namespace {
 
 void wait_for(c10::cuda::CUDAStream waiter, c10::cuda::CUDAStream stream) {
-  c10::cuda::CUDAEvent event;
+  c10::Event event(c10::kCUDA);  // torch 2.9 has no c10::cuda::CUDAEvent
   event.record(stream);
   event.block(waiter);
 }
