@@ -94,8 +94,26 @@ def check(config, recipe, ranks):
     assert torch.equal(*map(torch.cat, scores))
 
 
+def check_gate(ranks, prompt_length):
+    """With a gap, passes in rounds on all ranks against one pass in one process."""
+    rollouts = [
+        Rollout([i // 3] * prompt_length, [i] * (5 + i), [-2.0] * (5 + i), i % 3 - 1.5)
+        for i in range(18)
+    ]
+    loss = LossOptions("triage", weight_low=1, repair_weight=20)
+    single = Learner(Model.from_config(DENSE, "nvfp4", ranks.device), loss=loss)
+    sharded = ShardedModel.on(ranks).from_config(DENSE, "nvfp4", ranks.device)
+    learner = Learner(sharded, loss=loss, micro_batch_tokens=prompt_length + 40, ranks=ranks)
+    expected, metrics = single.update(rollouts), learner.update(rollouts)
+    assert metrics["gated_share"] == expected["gated_share"] > 0
+    assert abs(metrics["loss"] / expected["loss"] - 1) < 1e-5
+    assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.01
+
+
 if __name__ == "__main__":
     with join_ranks(sys.argv[1]) as ranks:
+        for prompt_length in (2, 100):
+            check_gate(ranks, prompt_length)
         for config, recipe in CASES:
             print(f"rank {ranks.rank}: {config.family}, {recipe}", file=sys.stderr, flush=True)
             # Without room, gradients are summed in every pass.

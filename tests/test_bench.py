@@ -62,6 +62,7 @@ def test_a_failing_size_keeps_the_others(monkeypatch):
         "sampler:2x5+4,2x70",
         "learner:2x16",
         "step:2x2x8+2-6",
+        "triage:2x2x8+2-6",
     ],
 )
 def test_each_benchmark_gives_ratios(device, request_):

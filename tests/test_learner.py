@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import minite
-from minite.objective import LossOptions
+from minite.objective import LossOptions, kl_penalty
 from minite.training.batches import MicroBatch, Rollout, split_by_tokens
 from minite.training.learner import Learner
 from minite.training.optimizer import ClippedAdamW, OptimOptions
+from minite.training.schedule import schedule_gated
 
 
 class Bigram(torch.nn.Module):
@@ -18,21 +19,23 @@ class Bigram(torch.nn.Module):
         super().__init__()
         generator = torch.Generator().manual_seed(0)
         self.logits = torch.nn.Parameter(torch.randn(10, 10, generator=generator))
-        self.num_passes = 0
+        self.num_passes = self.num_scored = 0
 
     def log_probs(self, prompts, responses, temperature=1.0):
         self.num_passes += 1
+        self.num_scored += sum(map(len, responses))
         table = (self.logits / temperature).log_softmax(1)
         return [table[[p[-1], *r[:-1]], r] for p, r in zip(prompts, responses, strict=True)]
 
 
-def rollouts_of(model, noise=0.0):
+def rollouts_of(model, noise=0.0, prompt_length=2):
     rollouts = []
     for index, advantage in enumerate([1.0, -1.0, 0.0, 0.5, -2.0, 1.5]):
-        prompt, tokens = [index // 2, 3], torch.randint(10, (3 + 4 * index,)).tolist()
+        prompt = [index // 2] + [3] * (prompt_length - 1)
+        tokens = torch.randint(10, (3 + 4 * index,)).tolist()
         exact = model.log_probs([prompt], [tokens])[0].detach()
         rollouts.append(Rollout(prompt, tokens, exact + noise * torch.rand(len(tokens)), advantage))
-    model.num_passes = 0
+    model.num_passes = model.num_scored = 0
     return rollouts
 
 
@@ -45,22 +48,66 @@ def gradient_of(learner, rollouts):
 RAW = OptimOptions(beta1=0, max_grad_norm=0)  # The first moment is then the gradient.
 
 
-@pytest.mark.parametrize("correction", ["none", "triage"])
-@pytest.mark.parametrize("micro_batch_tokens", [1, 30, 1000])
-def test_an_update_has_the_gradient_of_the_whole_batch(correction, micro_batch_tokens):
-    model, options = Bigram(), LossOptions(correction, gate_segment=4, repair_segment=4)
-    rollouts = rollouts_of(model, noise=2)
+# The repair is heavy, so that a wrong factor between the two terms cannot hide.
+TRIAGE = LossOptions("triage", gate_segment=4, repair_segment=4, repair_weight=20)
+LOSSES = {
+    "none": LossOptions(),
+    "triage": TRIAGE,
+    "gate": replace(TRIAGE, repair=False),
+    "by-response": replace(TRIAGE, reduction="response"),
+}
+
+
+@pytest.mark.parametrize("options", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("kl_weight", [0, 0.5])
+@pytest.mark.parametrize("prompt_length", [2, 40])
+@pytest.mark.parametrize("room", [1, 30, 1000])
+def test_an_update_has_the_gradient_of_the_whole_batch(options, kl_weight, prompt_length, room):
+    model, reference = Bigram(), Bigram()
+    reference.logits.data += torch.randn(10, 10)
+    rollouts = rollouts_of(model, noise=2, prompt_length=prompt_length)
     whole = MicroBatch(rollouts, torch.device("cpu"))
-    live = whole.pad(torch.cat(model.log_probs(whole.prompts, whole.responses)))
+    flat, start = (
+        torch.cat(m.log_probs(whole.prompts, whole.responses)) for m in (model, reference)
+    )
+    live = whole.pad(flat)
     inputs = (live.detach(), whole.pad(whole.sampler_log_probs), whole.advantages, whole.mask)
     loss = minite.policy_loss(live, *inputs, options=options).loss
+    loss = loss + kl_weight * kl_penalty(flat, start).mean()
     (expected,) = torch.autograd.grad(loss, model.logits)
 
-    learner = Learner(model, RAW, options, micro_batch_tokens=micro_batch_tokens)
+    settings = {"reference": reference, "kl_weight": kl_weight}
+    learner = Learner(model, RAW, options, micro_batch_tokens=prompt_length + room, **settings)
     gradient, metrics = gradient_of(learner, [*rollouts, Rollout([1], [], [], 5.0)])
     torch.testing.assert_close(gradient, expected)
+    assert metrics["grad_norm"] == pytest.approx(expected.norm().item(), rel=1e-5)
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6) and metrics["gap_tokens"] == 78
-    assert (metrics["gated_share"] > 0) == (correction == "triage")
+    assert (metrics["gated_share"] > 0) == options.gated
+
+
+def test_gated_steps_with_clipping_do_not_depend_on_micro_batches():
+    rollouts, moments = rollouts_of(Bigram(), noise=2), []
+    for micro_batch_tokens in (1, 1000):
+        settings = {"micro_batch_tokens": micro_batch_tokens, "updates_per_rollout": 2}
+        learner = Learner(Bigram(), OptimOptions(lr=0.01, max_grad_norm=0.01), TRIAGE, **settings)
+        moments.append(gradient_of(learner, rollouts[::-1])[0])
+    torch.testing.assert_close(*moments, atol=1e-9, rtol=1e-4)
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 30, 1000])
+def test_the_gate_scores_no_token_twice(micro_batch_tokens):
+    model = Bigram()
+    rollouts = rollouts_of(model, noise=2)
+    Learner(model, RAW, TRIAGE, micro_batch_tokens=micro_batch_tokens).update(rollouts)
+    assert model.num_scored == 78
+
+
+@pytest.mark.parametrize(("prompt_length", "sorted_by_sign"), [(5, True), (200, False)])
+def test_groups_stay_whole_if_their_prompts_are_long(prompt_length, sorted_by_sign):
+    signs = [-1, 1, -1, 1]
+    rollouts = [Rollout([i] * prompt_length, [1] * 50, [], a) for i in range(3) for a in signs]
+    schedule = schedule_gated(rollouts, lambda r: r.advantage > 0, prompt_length + 200, 1)
+    assert bool(schedule.early) == sorted_by_sign != bool(schedule.ahead)
 
 
 @pytest.mark.parametrize("correction", ["none", "triage"])

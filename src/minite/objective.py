@@ -48,6 +48,11 @@ class LossOptions:
         """Whether token weights, and so the normalisers, depend on the gap."""
         return self.correction == "triage" and self.gate
 
+    @property
+    def divides_by_gate(self) -> bool:
+        """Whether the loss's divisor depends on the gaps of the whole update."""
+        return self.gated and self._for_native()[0]["reduction"] == "token"
+
     def _for_native(self) -> tuple[dict[str, str], dict[str, float]]:
         values: dict[str, Any] = {"reduction": "token", "clip_low": 0.2, "clip_high": 0.28}
         if self.ratio == "gspo":

@@ -1,20 +1,23 @@
-"""`minite bench learner` and `minite bench step`."""
+"""`minite bench learner`, `step` and `triage`."""
 
 import math
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from minite.bench import outside
 from minite.bench.clocks import seconds_for
-from minite.bench.race import Trial
-from minite.bench.rows import Row
+from minite.bench.race import Trial, race
+from minite.bench.rows import Row, compare
 from minite.bench.sampling import SPARE_CACHE_TOKENS
 from minite.bench.workbench import BF16_ENGINES, Workbench
 from minite.errors import InputError
 from minite.model import Model
+from minite.objective import LossOptions
 from minite.recipe import Recipe
 from minite.sampler import Sampler
 from minite.training.batches import Rollout
@@ -85,26 +88,28 @@ class Step:
             )
         draws = random.Random(0)
         count = self.prompts * self.answers
-        self._lengths = [draws.randint(self.shortest, self.longest) for _ in range(count)]
-        self._prompts = self.bench.random_tokens(self.prompts, self.prompt_length)
-        self._optimizer = make_optimizer(self.bench)
+        self.lengths = [draws.randint(self.shortest, self.longest) for _ in range(count)]
+        self.prompt_tokens = self.bench.random_tokens(self.prompts, self.prompt_length)
+        self.optimizer = make_optimizer(self.bench)
 
     def prepare(self, recipe: str) -> Callable[[bool], dict[str, float]]:
         """A function that runs the step and returns its metrics. Given True, it warms up instead,
         on short answers that pass through the same batch sizes."""
         model = self.bench.model(recipe)
-        learner = make_learner(self.bench, model, self._optimizer)
-        own_tokens = sum(length + SPARE_CACHE_TOKENS for length in self._lengths)
+        learner = make_learner(self.bench, model, self.optimizer)
+        own_tokens = sum(length + SPARE_CACHE_TOKENS for length in self.lengths)
         sampler = Sampler(model, cache_tokens=self.prompts * self.prompt_length + own_tokens)
 
         def run(warm_up: bool) -> dict[str, float]:
-            lengths = [1 + length // 32 for length in self._lengths] if warm_up else self._lengths
+            lengths = [1 + length // 32 for length in self.lengths] if warm_up else self.lengths
             metrics: dict[str, float] = {}
             with timed(metrics, "rollout", model.device):
-                done = sampler.generate(self._prompts, self.answers, lengths, ignore_eos=True)
+                done = sampler.generate(self.prompt_tokens, self.answers, lengths, ignore_eos=True)
                 sampler.release()
             rollouts = [
-                Rollout(self._prompts[i // self.answers], one.tokens, one.log_probs, (-1.0) ** i)
+                Rollout(
+                    self.prompt_tokens[i // self.answers], one.tokens, one.log_probs, (-1.0) ** i
+                )
                 for i, one in enumerate(done[: self.answers] if warm_up else done)
             ]
             return metrics | update_and_sync(learner, rollouts)
@@ -129,6 +134,34 @@ def step(bench: Workbench, *sizes: int) -> Iterator[Row]:
 
     recipes = [FASTEST, "nvfp4"] if bench.on_gpu else ["nvfp4"]
     return bench.contest("step {}x{}x{}+{}-{}".format(*sizes), trial, recipes)
+
+
+def triage(bench: Workbench, *sizes: int) -> Iterator[Row]:
+    """One update with `triage` against one with `tis`, when the sampler has a gap."""
+    work = Step(bench, *sizes)
+    # A sampler this much surer than a random model keeps both the gate and the repair at work.
+    log_prob = 1 - math.log(bench.config.vocab_size)
+    answers = bench.random_tokens(len(work.lengths), work.longest)
+    prompts = [prompt for prompt in work.prompt_tokens for _ in range(work.answers)]
+    rollouts = [
+        Rollout(prompts[i], answers[i][:length], torch.full((length,), log_prob), (-1.0) ** i)
+        for i, length in enumerate(work.lengths)
+    ]
+
+    def trial(model: Model, loss: LossOptions) -> Trial:
+        learner = Learner(model, loss=loss, micro_batch_tokens=bench.micro_batch_tokens)
+        learner.optimizer = work.optimizer
+        start = time.process_time()
+        metrics = update_and_sync(learner, rollouts)
+        details = {"cpu_seconds": time.process_time() - start}
+        return Trial(metrics["time_update"], details | {"gated_share": metrics["gated_share"]})
+
+    for recipe in bench.recipes or ["nvfp4"]:
+        run = partial(trial, bench.model(recipe))
+        ours, baseline = partial(run, LossOptions("triage")), partial(run, LossOptions("tis"))
+        ours()  # warms up
+        timings = race({"triage": ours}, [{"tis": baseline}], bench.repeats)
+        yield from compare("update {}x{}x{}+{}-{} {}".format(*sizes, recipe), *timings)
 
 
 def fixed_rollouts(rows: Sequence[list[int]], bench: Workbench) -> list[Rollout]:

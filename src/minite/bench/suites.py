@@ -39,11 +39,12 @@ SUITES = {
     ),
     "learner": Suite({UPDATE_FORM: learning.update}, "8x2048,1x16384,1x20480", "8x128"),
     "step": Suite({STEP_FORM: learning.step}, "16x8x256+128-1024", "2x4x32+8-32"),
+    "triage": Suite({STEP_FORM: learning.triage}, "1x16x128+1024-4096", "1x16x32+64-256"),
     "linear": Suite({"ROWS": layers.linear}, "8192", "512"),
     "experts": Suite({"TOKENS": layers.experts}, "32,16384", "32"),
     "moe": Suite({"TOKENS": layers.moe}, "16384", "256"),
 }
-_NEED_EXPERTS = ("experts", "moe")
+_ONLY_BY_NAME = ("triage", "experts", "moe")
 
 
 def read_size(form: str, size: str) -> list[int] | None:
@@ -56,7 +57,7 @@ def select(request: str, on_gpu: bool) -> list[Case]:
     """The benchmarks and sizes that "all", "name" or "name:size,size" stands for."""
     if request == "all":
         return [
-            case for name in SUITES if name not in _NEED_EXPERTS for case in select(name, on_gpu)
+            case for name in SUITES if name not in _ONLY_BY_NAME for case in select(name, on_gpu)
         ]
     name, _, sizes = request.partition(":")
     if name not in SUITES:

@@ -29,7 +29,7 @@ def bench(
     benchmarks: Annotated[
         list[str],
         Argument(
-            help="gemm, attention, sampler, learner, step, linear, experts, moe or all. "
+            help="gemm, attention, sampler, learner, step, triage, linear, experts, moe or all. "
             "Sizes may follow a colon, as in "
             "gemm:8,8192 attention:8x2048,32x16384+1 sampler:8x256+1024,32x16384 learner:8x2048 "
             "step:16x8x256+128-1024."

@@ -65,15 +65,18 @@ class ClippedAdamW(torch.optim.Optimizer):
         return state
 
     @torch.no_grad()
-    def step(self) -> float:  # type: ignore[override]
-        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+    def step(self, scale: float = 1.0) -> float:  # type: ignore[override]
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes.
+
+        The gradient is the parameters' `.grad` divided by `scale`.
+        """
         gradients = {p: local(p.grad) for p in self.param_groups[0]["params"] if p.grad is not None}
         own_norm = torch.nn.utils.get_total_norm(gradients.values()).item()
-        norm = math.hypot(*self._ranks.gather(own_norm))
+        norm = math.hypot(*self._ranks.gather(own_norm)) / scale
         if not gradients or not math.isfinite(norm):
             return norm
         limit = self.options.max_grad_norm
-        divisor = norm / limit if 0 < limit < norm else None
+        divisor = scale * (norm / limit if 0 < limit < norm else 1.0)
         if self.options.offload:
             for parameter, gradient in gradients.items():
                 self._apply({parameter: gradient}, divisor)
@@ -82,7 +85,7 @@ class ClippedAdamW(torch.optim.Optimizer):
         self.num_updates += 1
         return norm
 
-    def _apply(self, gradients: dict[Tensor, Tensor], divisor: float | None) -> None:
+    def _apply(self, gradients: dict[Tensor, Tensor], divisor: float) -> None:
         options = self.options
         parameters = list(gradients)
         device = parameters[0].device
@@ -98,7 +101,7 @@ class ClippedAdamW(torch.optim.Optimizer):
             [],
             list(steps.unbind()),
             fused=True,
-            grad_scale=None if divisor is None else torch.full((), divisor, device=device),
+            grad_scale=None if divisor == 1 else torch.full((), divisor, device=device),
             amsgrad=False,
             beta1=options.beta1,
             beta2=options.beta2,

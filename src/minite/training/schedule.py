@@ -1,0 +1,70 @@
+"""The order of a step's passes.
+
+TRIAGE divides its policy term by the sum of the gate's weights, which is known only once every
+response with a negative advantage has been scored. A backward pass need not wait for it if its loss
+has no other term, as its gradient can be rescaled afterwards.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from minite.distributed.balance import count_tokens, deal
+from minite.training.batches import Rollout
+
+Round = Sequence[Sequence[Rollout]]
+"""The micro-batches that run together, one for each rank. Some may be empty."""
+
+# About the time of a forward pass without gradients, over that of a forward and a backward pass.
+_FORWARD_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Rounds of forward and backward passes, in the order of these fields."""
+
+    early: Sequence[Round] = ()
+    """These run before the divisor is known."""
+    ahead: Sequence[Round] = ()
+    """The gated responses of `late`, for a forward pass without gradients."""
+    pivot: Sequence[Round] = ()
+    """At most one round. Its forward pass completes the divisor, and its backward pass uses it."""
+    late: Sequence[Round] = ()
+
+
+def rounds_of(rollouts: Sequence[Rollout], max_tokens: int, num_ranks: int) -> list[Round]:
+    return list(zip(*deal(rollouts, max_tokens, num_ranks), strict=True))
+
+
+def schedule_gated(
+    rollouts: Sequence[Rollout],
+    has_other_terms: Callable[[Rollout], bool],
+    max_tokens: int,
+    num_ranks: int,
+) -> Schedule:
+    """The cheaper of two exact ways to learn the divisor in time.
+
+    Sorting responses into early and late ones computes a group's prompt on both sides. Leaving the
+    groups whole costs a second forward pass over the gated responses.
+    """
+
+    def rounds(members: Sequence[Rollout]) -> list[Round]:
+        return rounds_of(members, max_tokens, num_ranks)
+
+    def gated(members: Sequence[Rollout]) -> list[Round]:
+        return rounds([rollout for rollout in members if rollout.advantage < 0])
+
+    plain = rounds(rollouts)
+    pivot, others = plain[:1], plain[1:]
+    members = [rollout for each in others for batch in each for rollout in batch]
+    early = [rollout for rollout in members if not has_other_terms(rollout)]
+    late = [rollout for rollout in members if has_other_terms(rollout)]
+    whole_groups = Schedule((), gated(members), pivot, others)
+    sorted_groups = Schedule(rounds(early), gated(late), pivot, rounds(late))
+    return min(whole_groups, sorted_groups, key=_cost)
+
+
+def _cost(schedule: Schedule) -> float:
+    def rows(rounds: Sequence[Round]) -> int:
+        return sum(max(map(count_tokens, each)) for each in rounds)
+
+    return rows(schedule.early) + rows(schedule.late) + _FORWARD_SHARE * rows(schedule.ahead)
