@@ -5,6 +5,7 @@ import torch
 
 import minite
 from minite import Recipe
+from minite._native import ops
 from minite.recipe import check_backward
 
 UP = "model.layers.3.mlp.up_proj"
@@ -84,6 +85,14 @@ def test_the_command_says_which_recipes_have_a_gap(cli):
     )
     assert status == 0 and table.count("no: ") == 2 and table.count("yes") == 1
     assert cli("recipes", "nvfp5")[0] == 2
+
+
+def test_the_command_knows_the_back_ends_of_every_device(cli, device):
+    names = {"hopper", "blackwell", *ops.backends(torch.device(device))}
+    assert cli("recipes", *(f"nvfp4,backend={name}" for name in names))[0] == 0
+    for recipe in ("nvfp4,backend=zzz", "nvfp4,mlp:backend=zzz"):
+        status, table, errors = cli("recipes", recipe)
+        assert (status, table, errors.count("\n")) == (2, "", 1) and "got 'zzz'" in errors
 
 
 @pytest.mark.parametrize(("card", "grouped"), [((8, 6), False), ((8, 9), True), ((12, 0), True)])

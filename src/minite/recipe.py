@@ -23,6 +23,8 @@ _NAMED: dict[str, dict[str, str]] = {
     "w4a16": {"activations": "bf16"},
     "nvfp4-tensor": {"rule": "max", "activation_outer": "tensor"},
 }
+# Of all devices and builds, as a recipe may be meant for another machine.
+BACKENDS = ("auto", "cpu", "reference", "hopper", "blackwell", "tensor_core", "vendor")
 LAYER_FIELDS = (
     "weights",
     "activations",
@@ -61,6 +63,8 @@ class Recipe:
         _need(listed, "keep_bf16", "a list of name patterns", patterns)
         object.__setattr__(self, "keep_bf16", tuple(patterns))
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
+        for backend in (entry.get("backend", "auto") for entry in self.entries()):
+            _need(backend in BACKENDS, "backend", f"one of {', '.join(BACKENDS)}", backend)
         try:
             ops.gap_reason(self.entries())
         except ValueError as error:
