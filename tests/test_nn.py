@@ -1,6 +1,7 @@
 """The drop-in layers: values and gradients against float64, and life in a training loop."""
 
 import copy
+import json
 import pickle
 import weakref
 
@@ -125,6 +126,36 @@ def test_a_fault_shows_in_its_row_alone(device, recipe, fault):
     clean = layer(x)
     x[1, 5] = fault
     assert not layer(x)[1].isfinite().any() and torch.equal(layer(x)[::2], clean[::2])
+
+
+def test_static_scales_are_saved_beside_the_state_dict(tiny_folder, device):
+    def load():
+        model = AutoModelForCausalLM.from_pretrained(tiny_folder("qwen3_moe")).to(device)
+        return minite.convert(model, "nvfp4,activation_outer=static", quiet=True)
+
+    saved, restored, tokens = load(), load(), torch.arange(40, device=device)[None]
+    with minite.nn.calibrating(saved):
+        saved(tokens[:, :5])
+    scales = json.loads(json.dumps(minite.nn.input_amax(saved)))
+    assert "model.layers.1.mlp.experts.down_proj" in scales
+    restored.load_state_dict(saved.state_dict())
+    with pytest.raises(minite.InputError, match="load_input_amax"):
+        restored(tokens)
+    minite.nn.load_input_amax(restored, scales)
+    assert torch.equal(restored(tokens).logits, saved(tokens).logits)
+    with pytest.warns(UserWarning, match="keeps those of its earlier weights"):
+        restored.load_state_dict(saved.state_dict())
+
+
+def test_bad_or_partial_static_scales_are_not_kept():
+    layer = Linear(16, 16, recipe="nvfp4,activation_outer=static")
+    for scales, message in [({"other": 1}, "named 'other'"), ({"": -1}, "positive"), ([], "list")]:
+        with pytest.raises(minite.InputError, match=message):
+            minite.nn.load_input_amax(layer, scales)
+    with pytest.raises(ZeroDivisionError), minite.nn.calibrating(layer):
+        layer(torch.ones(16)).sum().item() / 0
+    with pytest.raises(minite.InputError, match="first run the model"):
+        minite.nn.input_amax(layer)
 
 
 def test_empty_strided_and_autocast_inputs(device):

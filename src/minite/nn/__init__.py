@@ -1,8 +1,8 @@
 """Drop-in layers for any PyTorch model. docs/layers.md shows how to use them."""
 
+from minite.nn.calibration import calibrating, input_amax, load_input_amax
 from minite.nn.conversion import Conversion, convert
 from minite.nn.grouped import Experts, GroupedLinear
-from minite.nn.layer import calibrating
 from minite.nn.linear import Linear, NormLinear
 
 __all__ = [
@@ -13,4 +13,6 @@ __all__ = [
     "NormLinear",
     "calibrating",
     "convert",
+    "input_amax",
+    "load_input_amax",
 ]

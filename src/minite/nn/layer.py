@@ -1,12 +1,11 @@
 """What all drop-in layers share."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from minite.errors import InputError
 from minite.nn.projection import Projection
@@ -33,6 +32,12 @@ class Layer(PackedModule):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._packed_from = None
+        if any(projection.input_amax for projection in self.projections.values()):
+            warnings.warn(
+                "a state_dict has no static activation scales, so the model keeps those of its "
+                "earlier weights: calibrate again, or call minite.nn.load_input_amax",
+                stacklevel=1,
+            )
         super()._load_from_state_dict(*args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,25 +62,3 @@ def like_input(rows: Tensor, x: Tensor) -> Tensor:
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
     return rows.view(*x.shape[:-1], rows.shape[1]).to(dtype)
-
-
-@contextmanager
-def calibrating(model: nn.Module) -> Iterator[None]:
-    """Sets the scales of `activation_outer=static` to the largest inputs seen inside the block."""
-    layers = [module for module in model.modules() if isinstance(module, Layer)]
-    static = [p for layer in layers for p in layer.projections.values() if p.is_static]
-    if not static:
-        raise InputError("calibrating needs layers with activation_outer=static")
-    for projection in static:
-        projection.input_amax = None
-    for layer in layers:
-        layer.sync()
-    for projection in static:
-        projection.core.input_amax().zero_()
-        projection.set_calibrating(True)
-    try:
-        yield
-    finally:
-        for projection in static:
-            projection.set_calibrating(False)
-            projection.input_amax = projection.core.input_amax().item() or None

@@ -79,7 +79,8 @@ class Projection:
         if self.input_amax is None and not self.calibrating and self.is_static:
             raise InputError(
                 f"{self.name}: activation_outer=static needs a scale: first run the model "
-                "inside `with minite.nn.calibrating(model):`"
+                "inside `with minite.nn.calibrating(model):`, or restore saved scales with "
+                "minite.nn.load_input_amax"
             )
         if self.observer:
             x, gain = inputs[:2]
