@@ -46,6 +46,19 @@ def test_a_gap_of_one_bit_fails(monkeypatch):
     assert doctor("--device", "cpu", "--recipe", "nvfp4,activation_outer=static").exit_code == 1
 
 
+def test_a_failed_self_check_of_experts_is_reported(monkeypatch):
+    describe = checks.ops.describe
+
+    def refuse_experts(fields, device):
+        if "grouped" in fields and fields["backend"] == "cpu":
+            raise ValueError("backend=cpu cannot run this recipe. cpu: its self-check failed")
+        return describe(fields, device)
+
+    monkeypatch.setattr(checks.ops, "describe", refuse_experts)
+    result = doctor("--device", "cpu", "--recipe", "bf16")
+    assert result.exit_code == 1 and "cpu, experts" in result.stdout
+
+
 def test_a_back_end_of_another_device_is_refused():
     with pytest.raises(ValueError, match="one of auto, cpu, reference"):
         doctor("--device", "cpu", "--recipe", "nvfp4,backend=blackwell")

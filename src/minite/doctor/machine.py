@@ -32,11 +32,21 @@ def _describe_gpu(index: int) -> str:
 
 
 def describe_backends(device: torch.device) -> dict[str, str]:
-    """For each back end, in the order that `auto` tries them: how it runs W4A4, or why not."""
-    found, w4a4 = {}, {"weights": "nvfp4", "activations": "nvfp4"}
-    for name in ops.backends(device):
+    """For each back end, in the order that `auto` tries them: how it runs W4A4, or why not.
+
+    Experts get an entry of their own where they fare otherwise.
+    """
+
+    def state(name: str, **more: str) -> str:
+        fields = {"weights": "nvfp4", "activations": "nvfp4", "backend": name, **more}
         try:
-            found[name] = ops.describe(w4a4 | {"backend": name}, device)[1]
+            return ops.describe(fields, device)[1]
         except ValueError as refusal:
-            found[name] = f"unavailable: {str(refusal).partition(f' {name}: ')[2]}"
+            return f"unavailable: {str(refusal).partition(f' {name}: ')[2]}"
+
+    found = {}
+    for name in ops.backends(device):
+        found[name] = state(name)
+        if (experts := state(name, grouped="true")) != found[name]:
+            found[f"{name}, experts"] = experts
     return found

@@ -1,6 +1,7 @@
 // The `blackwell` linear layers: W4A4 on FP4 tensor cores, and other formats on `tensor_core`.
 //
 // It has not been run on a Blackwell card, so it checks itself before its first use.
+#include "kernels/cuda/blackwell/grouped.h"
 #include "kernels/cuda/blackwell/matmul.h"
 #include "kernels/cuda/blackwell/self_check.h"
 #include "kernels/cuda/collective.cuh"
@@ -84,10 +85,8 @@ LaunchShape block_for_each(int64_t rows) {
   return {.grid = static_cast<unsigned>(rows), .block = kThreads};
 }
 
-// cuBLASLt wants a product's sizes on the host, and those of experts are on the device.
 bool native(LinearFormat format) {
-  return format.weights == NumberFormat::kNvfp4 && format.activations == NumberFormat::kNvfp4 &&
-         !format.grouped;
+  return format.weights == NumberFormat::kNvfp4 && format.activations == NumberFormat::kNvfp4;
 }
 
 class BlackwellGemm final : public GemmBackend {
@@ -102,7 +101,7 @@ class BlackwellGemm final : public GemmBackend {
       return "it needs a Blackwell GPU (sm_100 or later); choose backend=tensor_core";
     }
     if (std::string why = others_.refusal(format); !why.empty() || !native(format)) return why;
-    static const std::string fault = self_check(*this);
+    const std::string& fault = format.grouped ? fault_of<true>() : fault_of<false>();
     return fault.empty() ? "" : "its self-check failed (" + fault + "); choose backend=tensor_core";
   }
 
@@ -160,11 +159,18 @@ class BlackwellGemm final : public GemmBackend {
   }
 
   void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
-    if (native(args.gemm.format)) throw std::logic_error("experts need a grouped LinearFormat");
-    others_.grouped_gemm(args, stream);
+    if (!native(args.gemm.format)) return others_.grouped_gemm(args, stream);
+    multiply_experts(args, stream);
   }
 
  private:
+  // The two kinds of product have different kernels, so a fault in one leaves the other in use.
+  template <bool kGrouped>
+  const std::string& fault_of() const {
+    static const std::string fault = self_check(*this, kGrouped);
+    return fault;
+  }
+
   const GemmBackend& others_ = tensor_core_gemm();
 };
 

@@ -27,9 +27,12 @@ class Layout {
 
   [[nodiscard]] MINITE_INLINE int64_t scale_offset(int64_t row, int64_t block) const {
     const int64_t tile = row / kTileRows * (blocks_ / kTileBlocks) + block / kTileBlocks;
-    return code_offset(rows_, 0) + tile * kTileRows * kTileBlocks + row % 32 * 16 +
-           row / 32 % 4 * kTileBlocks + block % kTileBlocks;
+    return code_offset(rows_, 0) + tile * kTileRows * kTileBlocks +
+           offset_in_tile(static_cast<int>(row % kTileRows)) + block % kTileBlocks;
   }
+
+  // Of a row's four scales.
+  static MINITE_INLINE int offset_in_tile(int row) { return row % 32 * 16 + row / 32 * 4; }
 
   MINITE_INLINE void write(void* matrix, int64_t row, int64_t block, uint64_t codes,
                            uint8_t scale) const {

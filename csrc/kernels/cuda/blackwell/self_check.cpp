@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "kernels/backend.h"
@@ -9,9 +10,6 @@
 
 namespace minite::cuda::blackwell {
 namespace {
-
-// The rule whose block scales span all of E4M3.
-constexpr LinearFormat kFormat{NumberFormat::kNvfp4, NumberFormat::kNvfp4, Rule::kMax};
 
 // Memory that both the host and the device can use.
 class Arena {
@@ -40,27 +38,57 @@ struct Problem {
   int64_t rows;
   int64_t n;
   int64_t k;
+  std::vector<int32_t> offsets{};  // of the experts' rows; none for a dense product
+  bool grouped = !offsets.empty();
+  int32_t matrices = grouped ? static_cast<int32_t>(offsets.size()) - 1 : 1;
+  // The rule whose block scales span all of E4M3.
+  LinearFormat format{NumberFormat::kNvfp4, NumberFormat::kNvfp4, Rule::kMax, grouped};
   Arena arena{};
   Bf16* x = arena.random<Bf16>(rows * k,
                                [](uint64_t bits) { return to_bf16(decode_e4m3(bits & 0xBFU)); });
-  uint8_t* codes = arena.random<uint8_t>(n * k / 2, [](uint64_t bits) { return bits & 0xFFU; });
-  uint8_t* scales =
-      arena.random<uint8_t>(n * k / kBlockSize, [](uint64_t bits) { return 0x30 + bits % 32; });
+  int64_t features = matrices * n;
+  uint8_t* codes =
+      arena.random<uint8_t>(features * k / 2, [](uint64_t bits) { return bits & 0xFFU; });
+  uint8_t* scales = arena.random<uint8_t>(features * k / kBlockSize,
+                                          [](uint64_t bits) { return 0x30 + bits % 32; });
   float* multipliers =
-      arena.random<float>(n, [](uint64_t bits) { return static_cast<float>(1 + bits % 7); });
+      arena.random<float>(features, [](uint64_t bits) { return static_cast<float>(1 + bits % 7); });
 
-  // The results of the last `count` rows, multiplied on their own.
+  // The results of the last `count` rows, multiplied on their own. Experts gather those from all.
   std::vector<float> solve(const GemmBackend& backend, int64_t count) const {
     Arena own;
-    auto* packed = own.take<uint8_t>(backend.weight_bytes(kFormat, n, k));
-    const Operand operand{own.take<uint8_t>(backend.operand_bytes(kFormat, count, k)),
-                          own.take<float>(count)};
+    const auto operand = [&](int64_t size) -> Operand {
+      return {own.take<uint8_t>(backend.operand_bytes(format, size, k)), own.take<float>(size)};
+    };
+    const auto skipped = static_cast<int32_t>(rows - count);
+    const int64_t tokens = grouped ? rows : count;
+    const int64_t stride = ceil_div(backend.weight_bytes(format, n, k), 256) * 256;
+    auto* packed = own.take<uint8_t>(matrices * stride);
     auto* out = own.take<Bf16>(count * n);
-    backend.pack_weight({kFormat, n, k, codes, scales, packed}, nullptr);
-    backend.prepare(
-        {.rows = count, .k = k, .x = x + (rows - count) * k, .format = kFormat, .operand = operand},
-        nullptr);
-    backend.gemm({kFormat, count, n, k, operand, packed, multipliers, nullptr, out}, nullptr);
+    auto* starts = own.take<int32_t>(matrices + 1);
+    std::ranges::transform(offsets, starts, [&](int32_t at) { return std::max(at - skipped, 0); });
+    auto* sources = own.take<int32_t>(count);
+    std::iota(sources, sources + count, skipped);
+    const GemmArgs product{format, count, n, k, operand(tokens), packed, multipliers, nullptr, out};
+
+    for (int64_t i = 0; i < matrices; ++i) {
+      backend.pack_weight({format, n, k, codes + i * n * k / 2, scales + i * n * k / kBlockSize,
+                           packed + i * stride},
+                          nullptr);
+    }
+    backend.prepare({.rows = tokens,
+                     .k = k,
+                     .x = x + (rows - tokens) * k,
+                     .format = format,
+                     .operand = product.x},
+                    nullptr);
+    if (grouped) {
+      backend.grouped_gemm({product, matrices, stride, starts, skipped > 0 ? sources : nullptr,
+                            tokens, operand(count)},
+                           nullptr);
+    } else {
+      backend.gemm(product, nullptr);
+    }
     check(cudaStreamSynchronize(nullptr), "the GEMM");
     std::vector<float> results(count * n);
     std::transform(out, out + count * n, results.begin(), [](Bf16 y) { return to_float(y); });
@@ -69,13 +97,14 @@ struct Problem {
 };
 
 std::string fault(const GemmBackend& backend, const Problem& problem) {
-  const std::string where =
-      " at N = " + std::to_string(problem.n) + ", K = " + std::to_string(problem.k);
+  const std::string where = " at N = " + std::to_string(problem.n) +
+                            ", K = " + std::to_string(problem.k) +
+                            (problem.grouped ? ", with experts" : "");
   const std::vector<float> all = problem.solve(backend, problem.rows);
 
-  constexpr int64_t kComparedRows = 8;
+  const int64_t compared_rows = problem.grouped ? problem.rows : 8;
   constexpr double kTolerance = 0.004;  // relative RMS; rounding to BF16 alone gives about 0.002
-  const std::vector<float> expected = problem.solve(reference_backend().gemm, kComparedRows);
+  const std::vector<float> expected = problem.solve(reference_backend().gemm, compared_rows);
   double error = 0;
   double size = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
@@ -97,11 +126,16 @@ std::string fault(const GemmBackend& backend, const Problem& problem) {
 
 }  // namespace
 
-std::string self_check(const GemmBackend& backend) {
+std::string self_check(const GemmBackend& backend, bool grouped) {
   try {
+    if (grouped) {
+      // Experts with no rows, one row and more than a tile. K is padded, and goes round the stages.
+      return fault(backend, {.rows = 200, .n = 144, .k = 1104, .offsets = {0, 1, 1, 190, 200}});
+    }
     const std::string padded = fault(backend, {.rows = 2100, .n = 130, .k = 48});
     return padded.empty() ? fault(backend, {.rows = 300, .n = 256, .k = 4096}) : padded;
   } catch (const std::runtime_error& error) {
+    cudaGetLastError();  // or torch would blame its next launch
     return error.what();
   }
 }

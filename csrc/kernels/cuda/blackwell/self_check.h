@@ -1,4 +1,4 @@
-// A short test of a CUDA back end's W4A4 GEMM, for one that may never have met this card.
+// A short test of a CUDA back end's W4A4 GEMMs, for one that may never have met this card.
 #pragma once
 
 #include "kernels/gemm_backend.h"
@@ -7,6 +7,6 @@ namespace minite::cuda::blackwell {
 
 // Empty if the results are those of `reference` and keep their bits at every number of rows tried;
 // otherwise what went wrong.
-std::string self_check(const GemmBackend& backend);
+std::string self_check(const GemmBackend& backend, bool grouped);
 
 }  // namespace minite::cuda::blackwell
