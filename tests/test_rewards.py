@@ -82,6 +82,12 @@ def test_math_finds_the_final_answer(text, score, math_reward):
     assert math_reward(answers(text, label="7 * 2 = <<7*2=14>>14\n#### 1,080")) == [score]
 
 
+def test_math_prints_nothing(capfd):
+    with Reward("math") as reward:
+        assert reward(answers(r"\boxed{4/2}")) == [1]
+    assert capfd.readouterr() == ("", "")
+
+
 def test_math_stops_a_check_that_hangs_also_off_the_main_thread(math_reward):
     hard = [r"\boxed{7^{7^{7^{7}}}}", r"\boxed{(10^{12})!}", "{" * 50_000]
     first_worker = math_reward._worker.pid

@@ -18,9 +18,10 @@ MATH_MEMORY_BYTES = 2 << 30
 def serve(connection: Connection) -> None:
     """Replies to the set-up with `needs_records`, then to lists of answers with their rewards."""
     sys.path[:], name, settings, cpu_seconds = connection.recv()
+    if name == "math":
+        logging.disable()  # or math-verify would warn that its own time limits are off
     function = CheckedFunction(name, settings)
     if name == "math":
-        logging.disable()
         hard_limit = resource.getrlimit(resource.RLIMIT_DATA)[1]
         if hard_limit == resource.RLIM_INFINITY or hard_limit > MATH_MEMORY_BYTES:
             resource.setrlimit(resource.RLIMIT_DATA, (MATH_MEMORY_BYTES, hard_limit))
