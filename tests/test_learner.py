@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -106,8 +106,14 @@ def test_the_gate_scores_no_token_twice(micro_batch_tokens):
 def test_groups_stay_whole_if_their_prompts_are_long(prompt_length, sorted_by_sign):
     signs = [-1, 1, -1, 1]
     rollouts = [Rollout([i] * prompt_length, [1] * 50, [], a) for i in range(3) for a in signs]
-    schedule = schedule_gated(rollouts, lambda r: r.advantage > 0, prompt_length + 200, 1)
+    schedule = schedule_gated(rollouts, lambda r: r.advantage > 0, prompt_length + 220, 1)
     assert bool(schedule.early) == sorted_by_sign != bool(schedule.ahead)
+
+
+def test_leftovers_of_both_signs_share_a_pass():
+    rollouts = [Rollout([1], [1] * 500, [], (-1) ** i) for i in range(6)]
+    schedule = schedule_gated(rollouts, lambda r: r.advantage > 0, 1000, 1)
+    assert [len(each) for each in astuple(schedule)] == [1, 0, 1, 1]
 
 
 @pytest.mark.parametrize("correction", ["none", "triage"])

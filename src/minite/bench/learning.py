@@ -15,6 +15,7 @@ from minite.bench.race import Trial, race
 from minite.bench.rows import Row, compare
 from minite.bench.sampling import SPARE_CACHE_TOKENS
 from minite.bench.workbench import BF16_ENGINES, Workbench
+from minite.distributed.balance import count_tokens
 from minite.errors import InputError
 from minite.model import Model
 from minite.objective import LossOptions
@@ -151,10 +152,17 @@ def triage(bench: Workbench, *sizes: int) -> Iterator[Row]:
     def trial(model: Model, loss: LossOptions) -> Trial:
         learner = Learner(model, loss=loss, micro_batch_tokens=bench.micro_batch_tokens)
         learner.optimizer = work.optimizer
+        passes: list[int] = []
         start = time.process_time()
-        metrics = update_and_sync(learner, rollouts)
-        details = {"cpu_seconds": time.process_time() - start}
-        return Trial(metrics["time_update"], details | {"gated_share": metrics["gated_share"]})
+        with model.register_forward_pre_hook(lambda _, given: passes.append(_count_rows(*given))):
+            metrics = update_and_sync(learner, rollouts)
+        details = {
+            "cpu_seconds": time.process_time() - start,
+            "forward_passes": len(passes),
+            "forward_tokens": sum(passes),
+            "gated_share": metrics["gated_share"],
+        }
+        return Trial(metrics["time_update"], details)
 
     for recipe in bench.recipes or ["nvfp4"]:
         run = partial(trial, bench.model(recipe))
@@ -162,6 +170,10 @@ def triage(bench: Workbench, *sizes: int) -> Iterator[Row]:
         ours()  # warms up
         timings = race({"triage": ours}, [{"tis": baseline}], bench.repeats)
         yield from compare("update {}x{}x{}+{}-{} {}".format(*sizes, recipe), *timings)
+
+
+def _count_rows(prompts: list[list[int]], responses: list[list[int]], *_: object) -> int:
+    return count_tokens([Rollout(*pair, ()) for pair in zip(prompts, responses, strict=True)])
 
 
 def fixed_rollouts(rows: Sequence[list[int]], bench: Workbench) -> list[Rollout]:

@@ -39,7 +39,7 @@ SUITES = {
     ),
     "learner": Suite({UPDATE_FORM: learning.update}, "8x2048,1x16384,1x20480", "8x128"),
     "step": Suite({STEP_FORM: learning.step}, "16x8x256+128-1024", "2x4x32+8-32"),
-    "triage": Suite({STEP_FORM: learning.triage}, "1x16x128+1024-4096", "1x16x32+64-256"),
+    "triage": Suite({STEP_FORM: learning.triage}, "1x16x128+512-3584", "1x12x4+16-64"),
     "linear": Suite({"ROWS": layers.linear}, "8192", "512"),
     "experts": Suite({"TOKENS": layers.experts}, "32,16384", "32"),
     "moe": Suite({"TOKENS": layers.moe}, "16384", "256"),

@@ -16,6 +16,8 @@ Round = Sequence[Sequence[Rollout]]
 
 # About the time of a forward pass without gradients, over that of a forward and a backward pass.
 _FORWARD_SHARE = 0.2
+# A pass goes over all weights and gradients, which takes about as long as this many tokens.
+_PASS_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def schedule_gated(
     max_tokens: int,
     num_ranks: int,
 ) -> Schedule:
-    """The cheaper of two exact ways to learn the divisor in time.
+    """The cheapest of a few exact ways to learn the divisor in time.
 
     Sorting responses into early and late ones computes a group's prompt on both sides. Leaving the
     groups whole costs a second forward pass over the gated responses.
@@ -53,18 +55,29 @@ def schedule_gated(
     def gated(members: Sequence[Rollout]) -> list[Round]:
         return rounds([rollout for rollout in members if rollout.advantage < 0])
 
+    def sort(members: Sequence[Rollout]) -> tuple[list[Round], list[Round]]:
+        early = [rollout for rollout in members if not has_other_terms(rollout)]
+        return rounds(early), rounds([rollout for rollout in members if has_other_terms(rollout)])
+
+    def sorted_around(pivot: list[Round]) -> Schedule:
+        taken = set(_members(pivot))
+        early, late = sort([rollout for rollout in rollouts if rollout not in taken])
+        return Schedule(early, gated(_members(late)), pivot, late)
+
     plain = rounds(rollouts)
-    pivot, others = plain[:1], plain[1:]
-    members = [rollout for each in others for batch in each for rollout in batch]
-    early = [rollout for rollout in members if not has_other_terms(rollout)]
-    late = [rollout for rollout in members if has_other_terms(rollout)]
-    whole_groups = Schedule((), gated(members), pivot, others)
-    sorted_groups = Schedule(rounds(early), gated(late), pivot, rounds(late))
-    return min(whole_groups, sorted_groups, key=_cost)
+    whole_groups = Schedule((), gated(_members(plain[1:])), plain[:1], plain[1:])
+    # Each side's last round is seldom full. As the pivot, the two may share one pass.
+    leftovers = rounds(_members([each for side in sort(rollouts) for each in side[-1:]]))
+    return min(whole_groups, sorted_around(plain[:1]), sorted_around(leftovers[:1]), key=_cost)
+
+
+def _members(rounds: Sequence[Round]) -> list[Rollout]:
+    return [rollout for each in rounds for batch in each for rollout in batch]
 
 
 def _cost(schedule: Schedule) -> float:
     def rows(rounds: Sequence[Round]) -> int:
-        return sum(max(map(count_tokens, each)) for each in rounds)
+        return sum(_PASS_TOKENS + max(map(count_tokens, each)) for each in rounds)
 
-    return rows(schedule.early) + rows(schedule.late) + _FORWARD_SHARE * rows(schedule.ahead)
+    with_gradients = rows([*schedule.early, *schedule.pivot, *schedule.late])
+    return with_gradients + _FORWARD_SHARE * rows(schedule.ahead)
