@@ -16,7 +16,7 @@ struct Matrix {
 struct QuantizeArgs {
   Matrix x;
   Rule rule = Rule::kMax;
-  bool tiles = false;           // 16x16 blocks; needs one amax and a multiple of 16 rows
+  bool tiles = false;           // 16x16 blocks; needs a multiple of 16 rows, each 16 with one amax
   bool amax_per_row = false;    // amax is [rows], not [1]
   const float* amax = nullptr;  // given by the caller
   uint8_t* codes = nullptr;     // [rows, k / 2]

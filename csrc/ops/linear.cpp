@@ -69,6 +69,29 @@ void multiply_experts(const Linear& linear, const Prepared& input, const GemmArg
                     engine.stream());
 }
 
+void pack_matrices(const Linear& linear, std::span<const at::Tensor> parts,
+                   const at::Tensor& amax) {
+  const LinearPolicy& policy = linear.policy;
+  if (policy.weights == NumberType::kBf16) {
+    stack_rows(linear.weight, parts);
+    fill_backward_weight(linear, linear.weight, {}, {});
+    return;
+  }
+  const at::Tensor rounded =
+      policy.backward == BackwardMode::kBf16 && linear.backward_weight.defined()
+          ? linear.backward_weight
+          : allocate(linear.shape(), at::kBFloat16, linear.engine.device);
+  stack_rows(rounded, parts);
+  const at::Tensor outer = amax.defined() ? amax : weight_amax(linear, rounded);
+  const Codes codes =
+      quantize(linear.engine, rounded.flatten(0, -2), outer, policy.rule, policy.weight_tiles);
+  pack_codes(linear, codes);
+  at::Tensor multipliers = linear.multipliers.view(-1);
+  at::mul_out(multipliers, outer.expand({linear.total_rows()}),
+              at::scalar_to_tensor(outer_multiplier(policy.rule, 1.0F)));
+  fill_backward_weight(linear, rounded, codes, outer);
+}
+
 }  // namespace
 
 LinearFormat format_of(const LinearPolicy& policy, bool grouped) {
@@ -84,14 +107,14 @@ std::vector<int64_t> Linear::stacked(std::vector<int64_t> sizes) const {
   return sizes;
 }
 
-Linear Linear::expert(int64_t index) const {
-  Linear one = *this;
-  one.experts = 0;
+Linear Linear::some_experts(int64_t first, int64_t count) const {
+  Linear some = *this;
+  some.experts = count;
   for (at::Tensor* part :
-       {&one.weight, &one.multipliers, &one.backward_weight, &one.backward_multiplier}) {
-    if (part->defined()) *part = part->select(0, index);
+       {&some.weight, &some.multipliers, &some.backward_weight, &some.backward_multiplier}) {
+    if (part->defined()) *part = part->narrow(0, first, count);
   }
-  return one;
+  return some;
 }
 
 std::string describe_units(const Linear& linear) {
@@ -163,31 +186,28 @@ Codes unpack_codes(const Linear& linear) {
   return codes;
 }
 
+void for_expert_batches(const Linear& linear, const at::Tensor& weights,
+                        const std::function<void(const Linear&, const at::Tensor&)>& visit) {
+  const int64_t elements = linear.engine.device.is_cuda() ? 1 << 26 : 1 << 22;
+  const int64_t step = std::max<int64_t>(elements / (linear.n * linear.k), 1);
+  for (int64_t first = 0; first < linear.experts; first += step) {
+    const int64_t count = std::min(step, linear.experts - first);
+    visit(linear.some_experts(first, count), weights.narrow(0, first, count));
+  }
+}
+
+at::Tensor weight_amax(const Linear& linear, const at::Tensor& rounded) {
+  const bool by_row = linear.policy.weight_outer == Outer::kRow;
+  at::Tensor amax = amax_of(linear.engine, rounded.flatten(0, -2), by_row || linear.experts > 1);
+  if (by_row || linear.experts <= 1) return amax;
+  return amax.view({-1, linear.n}).amax(1, /*keepdim=*/true).expand({-1, linear.n}).flatten();
+}
+
 void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax) {
-  for (int64_t index = 0; index < linear.experts; ++index) {
-    const at::Tensor part = parts.front().select(0, index);
-    pack_linear(linear.expert(index), {&part, 1});
-  }
-  if (linear.experts > 0) return;
-  const LinearPolicy& policy = linear.policy;
-  if (policy.weights == NumberType::kBf16) {
-    stack_rows(linear.weight, parts);
-    fill_backward_weight(linear, linear.weight, {}, {});
-    return;
-  }
-  const at::Tensor rounded =
-      policy.backward == BackwardMode::kBf16 && linear.backward_weight.defined()
-          ? linear.backward_weight
-          : allocate({linear.n, linear.k}, at::kBFloat16, linear.engine.device);
-  stack_rows(rounded, parts);
-  const at::Tensor outer =
-      amax.defined() ? amax : amax_of(linear.engine, rounded, policy.weight_outer == Outer::kRow);
-  const Codes codes = quantize(linear.engine, rounded, outer, policy.rule, policy.weight_tiles);
-  pack_codes(linear, codes);
-  at::Tensor multipliers = linear.multipliers;
-  at::mul_out(multipliers, outer.expand({linear.n}),
-              at::scalar_to_tensor(outer_multiplier(policy.rule, 1.0F)));
-  fill_backward_weight(linear, rounded, codes, outer);
+  if (linear.experts == 0) return pack_matrices(linear, parts, amax);
+  for_expert_batches(linear, parts.front(), [](const Linear& some, const at::Tensor& weights) {
+    pack_matrices(some, {&weights, 1}, {});
+  });
 }
 
 RowOp parse_row_op(std::string_view name) {

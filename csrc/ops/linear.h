@@ -2,6 +2,7 @@
 // These functions trust their arguments; the bindings check them.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "ops/engine.h"
@@ -29,7 +30,7 @@ struct Linear {
   int64_t n = 0;
   int64_t k = 0;
   int64_t experts = 0;
-  bool grouped = false;      // in the layout for experts; so is a view of one of them
+  bool grouped = false;      // in the layout for experts
   at::Tensor weight{};       // BF16 [n, k], or bytes in the back end's layout
   at::Tensor multipliers{};  // FP32 [n], with NVFP4 weights
   at::Tensor bias{};         // BF16 [n], optional
@@ -45,8 +46,8 @@ struct Linear {
   // [n, k], after the number of experts if there are any.
   [[nodiscard]] std::vector<int64_t> shape() const { return stacked({n, k}); }
   [[nodiscard]] std::vector<int64_t> stacked(std::vector<int64_t> sizes) const;
-  // One expert, as a layer whose tensors are views of these.
-  [[nodiscard]] Linear expert(int64_t index) const;
+  // Some of the experts, as a layer whose tensors are views of these.
+  [[nodiscard]] Linear some_experts(int64_t first, int64_t count) const;
 };
 
 struct LinearShape {
@@ -67,6 +68,14 @@ std::string describe_units(const Linear& linear);
 // Picks the back end and allocates. Errors begin with `name`.
 Linear make_linear(const std::string& name, const LinearPolicy& policy, LinearShape shape,
                    bool has_bias, Copies copies, c10::Device device);
+
+// Calls visit(some experts, their `weights`), with as many at a time as keep a GPU busy and the
+// temporary copies small.
+void for_expert_batches(const Linear& linear, const at::Tensor& weights,
+                        const std::function<void(const Linear&, const at::Tensor&)>& visit);
+
+// The amax behind the outer scales of BF16 weights: FP32 [1], or one for each of total_rows().
+at::Tensor weight_amax(const Linear& linear, const at::Tensor& rounded);
 
 // Packs the BF16 rounding of `parts`, stacked by rows, in place. They share one outer scale, which
 // `amax` sets if it is defined. Experts come as one part, and each has its own outer scale.

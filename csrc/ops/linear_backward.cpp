@@ -122,16 +122,14 @@ bool needs_copy(const Linear& linear) {
 // The layer with the copy that packing would have left it.
 Linear with_copy(Linear linear, const at::Tensor& rounded) {
   allocate_backward_weight(linear, Copies::kNeeded);
-  const auto fill = [](const Linear& one, const at::Tensor& matrix) {
-    if (one.policy.weights == NumberType::kBf16) return fill_backward_weight(one, matrix, {}, {});
-    fill_backward_weight(one, matrix,
-                         one.policy.backward == BackwardMode::kFp8 ? Codes{} : unpack_codes(one),
-                         amax_of(one.engine, matrix, one.policy.weight_outer == Outer::kRow));
+  const auto fill = [](const Linear& some, const at::Tensor& weights) {
+    if (some.policy.weights == NumberType::kBf16)
+      return fill_backward_weight(some, weights, {}, {});
+    fill_backward_weight(some, weights,
+                         some.policy.backward == BackwardMode::kFp8 ? Codes{} : unpack_codes(some),
+                         weight_amax(some, weights));
   };
-  if (linear.experts == 0) fill(linear, rounded);
-  for (int64_t index = 0; index < linear.experts; ++index) {
-    fill(linear.expert(index), rounded.select(0, index));
-  }
+  linear.experts == 0 ? fill(linear, rounded) : for_expert_batches(linear, rounded, fill);
   return linear;
 }
 
@@ -156,17 +154,27 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
   if (!copy.defined() || copy.is_same(rounded)) return;
   const Engine& engine = linear.engine;
   const LinearPolicy& policy = linear.policy;
-  const auto whole_amax = [&] {
-    return amax.defined() ? amax.amax(0, /*keepdim=*/true) : amax_of(engine, rounded, false);
-  };
-  if (policy.backward == BackwardMode::kFp8) {
-    cast_fp8(engine, {rounded, whole_amax()},
-             {.transposed = copy, .multiplier = linear.backward_multiplier});
-  } else if (amax.defined() &&
-             (policy.backward == BackwardMode::kDequantized || policy.weight_tiles)) {
-    copy.copy_(dequantize(codes, amax, policy.rule));
-  } else {
-    copy.copy_(round_to_nvfp4(engine, rounded, {policy.rule, whole_amax(), /*down_columns=*/true}));
+  const bool fp8 = policy.backward == BackwardMode::kFp8;
+  if (!fp8 && amax.defined() &&
+      (policy.backward == BackwardMode::kDequantized || policy.weight_tiles)) {
+    copy.flatten(0, -2).copy_(dequantize(codes, amax, policy.rule));
+    return;
+  }
+  const int64_t count = std::max<int64_t>(linear.experts, 1);
+  const at::Tensor largest =
+      (amax.defined() ? amax : amax_of(engine, rounded.flatten(0, -2), /*per_row=*/count > 1))
+          .view({count, -1})
+          .amax(1);
+  for (int64_t i = 0; i < count; ++i) {
+    const auto own = [&](const at::Tensor& all) { return linear.experts > 0 ? all[i] : all; };
+    const at::Tensor whole = largest.narrow(0, i, 1);
+    if (fp8) {
+      cast_fp8(engine, {own(rounded), whole},
+               {.transposed = own(copy), .multiplier = own(linear.backward_multiplier)});
+    } else {
+      own(copy).copy_(
+          round_to_nvfp4(engine, own(rounded), {policy.rule, whole, /*down_columns=*/true}));
+    }
   }
 }
 
