@@ -33,7 +33,7 @@ struct Operand {
 // The row-wise step in front of a linear layer. Each computes in FP32 and rounds once to BF16.
 enum class RowOp : uint8_t {
   kCopy,    // values = x
-  kNorm,    // sum = bf16(x + addend); values = (sum * rsqrt(mean(sum^2) + epsilon)) * gain
+  kNorm,    // sum = bf16(x + addend); values = sum * gain * rsqrt(mean(sum^2) + epsilon)
   kSwiGlu,  // x is [rows, 2k], gate then up; values = silu(gate) * up
 };
 

@@ -24,6 +24,13 @@ struct Block16 {
     return block;
   }
 
+  // Replaces each pair by with(pair, the other's pair).
+  template <typename With>
+  __device__ __forceinline__ void combine(const Block16& other, With with) {
+#pragma unroll
+    for (int i = 0; i < kBlockSize / 2; ++i) pairs[i] = with(pairs[i], other.pairs[i]);
+  }
+
   __device__ __forceinline__ uint4 half(int i) const {
     return {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]};
   }

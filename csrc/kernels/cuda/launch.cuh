@@ -43,6 +43,9 @@ struct LaunchShape {
   // The kernel may start while earlier ones still run. It must then call wait_for_inputs() before
   // it reads their output or writes any global memory.
   bool overlap = false;
+  // A multiprocessor divides its memory between cache and blocks only while it is idle. With this,
+  // a small overlapping kernel keeps room for the large one that is to start beside it.
+  bool leaves_room = false;
 };
 
 // Lets the next overlapping kernel start its prologue.
@@ -67,11 +70,15 @@ void launch(const char* name, void (*kernel)(Params...), LaunchShape shape, Stre
                                static_cast<int>(shape.shared_bytes)),
           name);
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (shape.overlap && compute_major() >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    if (shape.leaves_room) {
+      attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+      attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
   }
   if (shape.cluster.x * shape.cluster.y * shape.cluster.z > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;

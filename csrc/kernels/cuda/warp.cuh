@@ -24,6 +24,13 @@ __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   return reinterpret_cast<const uint32_t&>(product);
 }
 
+// Value i of a pair in both halves. A multiplication takes such an operand for free.
+__device__ __forceinline__ uint32_t twice_bf16(uint32_t pair, int i) {
+  const auto& both = reinterpret_cast<const __nv_bfloat162&>(pair);
+  const __nv_bfloat162 twice = i == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
+  return reinterpret_cast<const uint32_t&>(twice);
+}
+
 __device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float high_bf16(uint32_t pair) {
   return __uint_as_float(pair & 0xFFFF0000U);

@@ -16,6 +16,7 @@
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
 #include "kernels/cuda/hopper/async.cuh"
+#include "kernels/cuda/hopper/pace.cuh"
 
 namespace minite::cuda::decoding {
 
@@ -42,10 +43,10 @@ struct ScratchLayout {
 struct Params {
   DecodeArgs args;
   ScratchLayout scratch;
-  int group;  // query heads for each KV head
-  int teams;  // of a group
-
+  int group;         // query heads for each KV head
+  int teams;         // of a group
   int least_splits;  // of a context, to fill the card
+  int page_cycles;   // the pace of early loads
 };
 
 template <KvFormat kFormat, int kDim, bool kBulk>
@@ -57,13 +58,20 @@ struct Decode {
   // format.
   static constexpr int kSplitTiles = 8 * Tile::kPerUnit;
   static constexpr int kLoadingWarp = 3;
+  // Turns beyond the ring that go to the L2 cache early. BF16 ones would not stay there.
+  static constexpr int kWarmTurns = kFormat == KvFormat::kBf16 ? 0 : 2;
+  // Cycles that early loads leave to the projection's own.
+  static constexpr int kEarlyDelay = 1000;
+  static constexpr bool kHasScales = kFormat == KvFormat::kNvfp4;
 
   struct Memory {
     Tile ring[kStages];  // keys and values take turns
     LeftOperands left;
+    WideScales scales[kHasScales ? 8 : 1];  // of keys and values, for each warp
     float4 parts[32];
     float4 largest[kTeamHeads];
     Barrier full[kStages];
+    Barrier arrived;  // the inputs
     bool finishes;
   };
 
@@ -133,6 +141,23 @@ struct Decode {
     __pipeline_commit();
   }
 
+  // Lane i has page i of the block's keys and values. The first fill the ring, and the next few
+  // go to the L2 cache.
+  __device__ __forceinline__ void load_early(int page) const {
+    Pace pace(kEarlyDelay);
+#pragma unroll 1
+    for (int i = 0; i < 2 * min(kStages + kWarmTurns, 2 * tiles); ++i) {
+      pace.take_turn(params.page_cycles, [&] { return memory.arrived.has_passed(0); });
+      if (lane != i) continue;
+      if (i < 2 * kStages) {
+        load(i / 2, page);
+      } else if (page >= 0) {
+        prefetch_bytes(piece(page, i / 2 % 2 == 1), sizeof(typename Tile::Page));
+      }
+    }
+    __syncwarp();
+  }
+
   // Runs of lanes take the team's queries, then the key, then the value.
   __device__ __forceinline__ int role() const {
     return static_cast<int>(threadIdx.x) / Turn::kLanes - kTeamHeads;
@@ -143,10 +168,16 @@ struct Decode {
     const int head = role() < 0
                          ? first_head + min(role() + kTeamHeads, team_heads - 1)
                          : input.shape.heads + min(role(), 1) * input.shape.kv_heads + kv_head;
+    const int first_page = page_for(lane / 2);
     const Turn rope(input, position);
     const Block16 gain = Turn::gain(input, head);
     const int page = args.page_table[row * args.max_pages + position / kPageTokens];
+    if constexpr (kBulk) {
+      __syncthreads();
+      if (warp == kLoadingWarp) load_early(first_page);
+    }
     wait_for_inputs();
+    if (kBulk && threadIdx.x == 0) memory.arrived.arrive();
     const Block16 turned = rope.turn(input, head, Turn::load(input, row, head), gain);
     if (role() < 0) {
       uint4* mine = memory.left[threadIdx.x % Turn::kLanes] + 4 * (role() + kTeamHeads);
@@ -157,7 +188,7 @@ struct Decode {
     if (end_chunk == all_chunks && warp == kTeamHeads * Turn::kLanes / 32) {
       fresh.encode(turned);
       if (role() < 2 && first_in_group == 0)
-        fresh.store(*piece(page, role() == 1), position % kPageTokens);
+        fresh.store(*piece(page, role() == 1), role() == 1, position % kPageTokens);
     }
   }
 
@@ -173,6 +204,10 @@ struct Decode {
     return memory.ring[turn % kStages];
   }
 
+  __device__ __forceinline__ WideScales& scales(bool is_values) const {
+    return memory.scales[kHasScales ? 2 * warp + is_values : 0];
+  }
+
   // The last tile was loaded before the new token was written, so the token is patched in.
   template <bool kLast>
   __device__ __forceinline__ void run_tile(int tile) {
@@ -186,13 +221,14 @@ struct Decode {
       Tile& last_values = await(turn + 1);
       if (role() == 0 || role() == 1) {
         fresh.store((role() == 0 ? keys : last_values).pages[(tokens - 1) / kPageTokens],
-                    position % kPageTokens);
+                    role() == 1, position % kPageTokens);
       }
       __syncthreads();
     }
 
     float scores[8];
-    keys.score(scores, memory.left, warp);
+    keys.widen_scales(scales(false), false, warp);
+    keys.score(scores, memory.left, scales(false), warp);
     float largest = -INFINITY;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -215,6 +251,7 @@ struct Decode {
       part = i == 0 ? scores[0] : part + scores[i];
     }
     const Tile& cached = await(turn + 1);
+    cached.widen_scales(scales(true), true, warp);
     cached.apply_outer(scores, warp);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -231,7 +268,8 @@ struct Decode {
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       if (kLast && 32 * quarter >= tokens) break;
-      cached.template accumulate<kLast>(values, memory.left, quarter, warp, tokens - 32 * quarter);
+      cached.template accumulate<kLast>(values, memory.left, scales(true), quarter, warp,
+                                        tokens - 32 * quarter);
     }
   }
 
@@ -324,9 +362,8 @@ struct Decode {
       copy(0);
     } else if (warp == kLoadingWarp) {
       if (lane < kStages) memory.full[lane].init(2);
+      if (lane == 0) memory.arrived.init(1);
       publish_barriers();
-      __syncwarp();
-      if (lane < 2 * kStages) load(lane / 2, page_for(lane / 2));
     }
     rotate();
     const int whole_tiles = tiles - (end_chunk == all_chunks ? 1 : 0);
@@ -362,10 +399,13 @@ void decode_with(const DecodeArgs& args, Stream stream) {
   const int to_fill =
       static_cast<int>(kResident * multiprocessors() / (args.input.rows * shape.kv_heads * teams));
   const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
-  const Params params{args, ScratchLayout(shape, args.max_pages), group, teams, least_splits};
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
     using Kernel = Decode<kFormat, kDim, kBulk>;
     const int splits = std::min(std::max(least_splits, tiles / Kernel::kSplitTiles), kMaxSplits);
+    const Params params{
+        args,         ScratchLayout(shape, args.max_pages),
+        group,        teams,
+        least_splits, turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page))};
     const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
                            .block = kThreads,
                            .shared_bytes = sizeof(typename Kernel::Memory),

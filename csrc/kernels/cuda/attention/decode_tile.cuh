@@ -15,6 +15,10 @@ namespace minite::cuda {
 // other's half of the result, and an operand is one load with no registers to clear.
 using LeftOperands = uint4[kTileKeys / 16][32];
 
+// The block scales of the part of a tile that one warp multiplies, in runs of eight. Several lanes
+// use each, so the warp widens them once for all.
+using WideScales = uint4[32];
+
 // One strip of 32 tokens, eight tokens to a word. A lane gets units 2 * (lane % 4) and the next of
 // token lane / 4; transposed, it gets unit lane / 4 of tokens 2 * (lane % 4) and the next.
 template <bool kTransposed>
@@ -33,10 +37,23 @@ struct DecodeTile {
 
   Page pages[kTileKeys / kPageTokens];
 
+  // For a quarter of the keys, or for 32 dimensions of the values.
+  __device__ __forceinline__ void widen_scales(WideScales& wide, bool is_values, int share) const {
+    if constexpr (kFormat == KvFormat::kNvfp4) {
+      const int lane = threadIdx.x % 32;
+      const uint8_t* run =
+          is_values ? pages[lane / 16].scales + share % (kDim / 32) * 128 + lane % 16 * 8
+                    : pages[share / 2].scales + share % 2 * 2 * kDim + lane * 8 % (2 * kDim);
+      wide[lane] = cuda::widen_scales(*reinterpret_cast<const uint2*>(run));
+      __syncwarp();
+    }
+  }
+
   // Operands for tokens [32 * quarter, +32) and dimensions [32 * part, +32), as
   // pairs[eight tokens][eight dimensions].
   template <bool kTransposed>
-  __device__ __forceinline__ void widen(uint32_t (&pairs)[4][4], int quarter, int part) const {
+  __device__ __forceinline__ void widen(uint32_t (&pairs)[4][4], const WideScales& wide,
+                                        int quarter, int part) const {
     const Page& page = pages[quarter / 2];
     const int first = quarter % 2 * 32;
     const int lane = threadIdx.x % 32;
@@ -53,15 +70,15 @@ struct DecodeTile {
           out[0] = widen_fp8(words[eight], 0);
           out[1] = widen_fp8(words[eight], 1);
         } else {
-          const uint8_t* scales =
-              page.scales[part][first + 8 * eight + (kTransposed ? lane % 4 * 2 : lane / 4)];
-          const uint32_t bytes = kTransposed ? *reinterpret_cast<const uint32_t*>(scales)
-                                             : *reinterpret_cast<const uint16_t*>(scales);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            out[i] =
-                widen_nvfp4(words[eight], i,
-                            kTransposed ? widen_scales(bytes, i / 2) : widen_scale(bytes, i / 2));
+            const uint4 run =
+                wide[kTransposed ? 8 * quarter + i / 2 * 4 + lane % 4 : 8 * part + lane / 4];
+            const uint32_t two = eight == 0   ? run.x
+                                 : eight == 1 ? run.y
+                                 : eight == 2 ? run.z
+                                              : run.w;
+            out[i] = widen_nvfp4(words[eight], i, kTransposed ? two : twice_bf16(two, i / 2));
           }
         }
       }
@@ -84,12 +101,12 @@ struct DecodeTile {
 
   // As keys: q . k for one quarter of the tile.
   __device__ __forceinline__ void score(float (&scores)[8], const LeftOperands& left,
-                                        int quarter) const {
+                                        const WideScales& wide, int quarter) const {
     float sums[4][4] = {};
 #pragma unroll
     for (int part = 0; part < kDim / 32; ++part) {
       uint32_t pairs[4][4];
-      widen<false>(pairs, quarter, part);
+      widen<false>(pairs, wide, quarter, part);
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         const uint4 a = left[2 * part + step][threadIdx.x % 32];
@@ -107,9 +124,10 @@ struct DecodeTile {
   // `tokens` of the quarter have been written.
   template <bool kPartial>
   __device__ __forceinline__ void accumulate(float (&sums)[4][4], const LeftOperands& left,
-                                             int quarter, int part, int tokens) const {
+                                             const WideScales& wide, int quarter, int part,
+                                             int tokens) const {
     uint32_t pairs[4][4];
-    widen<true>(pairs, quarter, part);
+    widen<true>(pairs, wide, quarter, part);
     uint4 a[2] = {left[2 * quarter][threadIdx.x % 32], left[2 * quarter + 1][threadIdx.x % 32]};
     if constexpr (kPartial) {
 #pragma unroll

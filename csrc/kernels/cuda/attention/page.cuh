@@ -32,8 +32,18 @@ struct Piece<KvFormat::kNvfp4, kDim> {
   static constexpr int kPerUnit = 4;
   static constexpr float kOuterFactor = kWidenedFactor;
   uint4 strips[kDim / 32][kPageTokens];
-  uint8_t scales[kDim / 32][kPageTokens][2];
+  alignas(8) uint8_t scales[kPageTokens * kDim / kBlockSize];
   Bf16 outers[kPageTokens];
+
+  // Scales lie in runs of eight, each of which serves one lane for 32 tokens by 32 dimensions of
+  // keys, or for 32 tokens by 16 dimensions of values. Those that one warp needs lie together.
+  static __device__ __forceinline__ int scale_index(bool is_values, int token, int block) {
+    const int eight = token / 8 % 4;
+    return is_values ? block / 2 * 128 + token / 32 * 64 + block % 2 * 32 + token % 8 / 2 * 8 +
+                           eight * 2 + token % 2
+                     : (token / 32 * (kDim / 32) + block / 2) * 64 + token % 8 * 8 + eight * 2 +
+                           block % 2;
+  }
 };
 
 template <KvFormat kFormat, int kDim>
@@ -52,18 +62,12 @@ __device__ __forceinline__ uint32_t widen_fp8(uint32_t units, int i) {
 }
 
 // Block scales are never subnormal, so moving their fields makes them BF16, times 2^118.
-inline constexpr uint32_t kScaleBias = 0x77007700U;
-
-// Scale `block` of each of two tokens' pairs of scales.
-__device__ __forceinline__ uint32_t widen_scales(uint32_t bytes, int block) {
-  return __byte_perm(bytes, 0, block == 0 ? 0x4240 : 0x4341) * 16 + kScaleBias;
-}
-
-// Scale `block` of one token's pair, twice.
-__device__ __forceinline__ uint32_t widen_scale(uint32_t bytes, int block) {
-  const uint32_t wide = __dp2a_lo(16U << (16 * block), bytes, kScaleBias);
-  const __nv_bfloat162 twice = __low2bfloat162(reinterpret_cast<const __nv_bfloat162&>(wide));
-  return reinterpret_cast<const uint32_t&>(twice);
+__device__ __forceinline__ uint4 widen_scales(uint2 eight) {
+  const auto pair = [](uint32_t bytes, uint32_t which) {
+    return __byte_perm(bytes, 0, which) * 16 + 0x77007700U;
+  };
+  return {pair(eight.x, 0x4140), pair(eight.x, 0x4342), pair(eight.y, 0x4140),
+          pair(eight.y, 0x4342)};
 }
 
 // One lane's block of a head on its way to the cache. The head's kDim / 16 lanes are neighbours.
@@ -114,7 +118,8 @@ struct CachedBlock {
     }
   }
 
-  __device__ __forceinline__ void store(Piece<kFormat, kDim>& piece, int slot) const {
+  __device__ __forceinline__ void store(Piece<kFormat, kDim>& piece, bool is_values,
+                                        int slot) const {
     const int lane = threadIdx.x % kLanes;
     if constexpr (kFormat == KvFormat::kBf16) {
       piece.strips[2 * lane][slot] = rounded.half(0);
@@ -124,7 +129,7 @@ struct CachedBlock {
         piece.strips[lane][slot] = strip;
       } else {
         if (lane % 2 == 0) piece.strips[lane / 2][slot] = strip;
-        piece.scales[lane / 2][slot][lane % 2] = scale;
+        piece.scales[piece.scale_index(is_values, slot, lane)] = scale;
       }
       if (lane == 0) piece.outers[slot] = to_bf16(outer * Piece<kFormat, kDim>::kOuterFactor);
     }

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const __grid_constant_
                          Turn::column());
     if (args.cache == nullptr) continue;
     cached.store(*find_piece<kFormat, kDim>(args.cache, kv_heads, args.pages[row], kv_head, values),
-                 position % kPageTokens);
+                 values, position % kPageTokens);
   }
 }
 

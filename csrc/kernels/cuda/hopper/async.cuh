@@ -84,6 +84,16 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
+  __device__ __forceinline__ bool has_passed(uint32_t phase) {
+    uint32_t passed = 0;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(passed)
+        : "r"(shared_address(this)), "r"(phase)
+        : "memory");
+    return passed != 0;
+  }
   __device__ __forceinline__ void wait(uint32_t phase) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -135,6 +145,16 @@ __device__ __forceinline__ void load_bytes(void* shared, const void* global, uin
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy(reuse))
       : "memory");
+}
+
+// Starts bringing memory into the L2 cache.
+__device__ __forceinline__ void prefetch_bytes(const void* global, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
+__device__ __forceinline__ void prefetch_tile(const CUtensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row));
 }
 
 // Writes `value` to `place` in another block, and counts its bytes at that block's `barrier`.

@@ -94,10 +94,8 @@ class HopperGemm final : public GemmBackend {
 
   void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
     if (args.gemm.rows == 0 || args.gemm.n == 0) return;
-    const GroupedGemmArgs gathered =
-        gather_operand(args, operand_bytes(args.gemm.format, 1, args.gemm.k), stream);
     with_weights(args.gemm.format,
-                 [&]<typename Weights>() { dispatch_grouped_gemm<Weights>(gathered, stream); });
+                 [&]<typename Weights>() { dispatch_grouped_gemm<Weights>(args, stream); });
   }
 };
 

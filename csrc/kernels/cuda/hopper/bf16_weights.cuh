@@ -56,40 +56,36 @@ struct Bf16Weights : StoredTiles<Bf16Tile, kTileRowBytes / 2> {
   static int64_t operand_columns(int64_t k) { return k; }
 
   // An E4M3 byte in BF16's fields is scale * 2^-120, a subnormal one too.
-  static __device__ __forceinline__ void widen(uint32_t word, uint32_t scale_fields, uint32_t* a) {
+  static __device__ __forceinline__ void widen_word(uint32_t word, uint32_t scale_fields,
+                                                    uint32_t* a) {
     constexpr uint32_t kLift = 0x7B007B00U;  // 2^119
     const uint32_t lifted = multiply_bf16(multiply_bf16(scale_fields & 0x07F007F0U, kLift), kLift);
-    const auto& both = reinterpret_cast<const __nv_bfloat162&>(lifted);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const __nv_bfloat162 scale = i % 2 == 0 ? __low2bfloat162(both) : __high2bfloat162(both);
-      a[i] = widen_nvfp4(word, i, reinterpret_cast<const uint32_t&>(scale));
-    }
+    for (int i = 0; i < 4; ++i) a[i] = widen_nvfp4(word, i, twice_bf16(lifted, i % 2));
   }
 
-  // As Fp8Weights::multiply().
-  template <int kTokens, typename Done>
-  static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,
-                                                  const Table& /*table*/, const void* tokens,
-                                                  bool add, Done previous_done) {
-    const int thread = threadIdx.x % kWarpgroupThreads;
-    const uint4 codes = tile.codes[thread];
-    const uint2 scales = *reinterpret_cast<const uint2*>(tile.scales[thread / 4]);
-    const uint64_t b = tile_descriptor(tokens);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      wgmma_wait<1>();
-      if (half == 1) previous_done();
-      const uint32_t bytes = half == 0 ? scales.x : scales.y;
-      uint32_t a[8];
-      widen(half == 0 ? codes.x : codes.z, bytes << 4, a);
-      widen(half == 0 ? codes.y : codes.w, bytes >> 4, a + 4);
-      pin(a);
-      wgmma_begin();
-      Wgmma<kTokens>::template bf16_registers<false>(sums, a, b + 4 * half, add || half > 0);
-      Wgmma<kTokens>::template bf16_registers<false>(sums, a + 4, b + 4 * half + 2, true);
-      wgmma_commit();
+  struct Codes {
+    uint4 words;
+    uint2 scales;
+
+    __device__ __forceinline__ void fetch(const Tile& tile, const Table& /*table*/, int half) {
+      if (half == 1) return;
+      const int thread = threadIdx.x % kWarpgroupThreads;
+      words = tile.codes[thread];
+      scales = *reinterpret_cast<const uint2*>(tile.scales[thread / 4]);
     }
+
+    __device__ __forceinline__ void widen(int half, uint32_t* a) const {
+      const uint32_t bytes = half == 0 ? scales.x : scales.y;
+      widen_word(half == 0 ? words.x : words.z, bytes << 4, a);
+      widen_word(half == 0 ? words.y : words.w, bytes >> 4, a + 4);
+    }
+  };
+
+  template <int kTokens>
+  static __device__ __forceinline__ void product(float (&sums)[kTokens / 2], const uint32_t* a,
+                                                 uint64_t b, bool add) {
+    Wgmma<kTokens>::template bf16_registers<false>(sums, a, b, add);
   }
 };
 

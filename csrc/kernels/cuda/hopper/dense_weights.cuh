@@ -31,18 +31,21 @@ struct PlainWeights {
 
   static int64_t operand_columns(int64_t k) { return k; }
 
+  // Plain weights come one step at a time.
   __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
-                                       Barrier& full, Reuse reuse) const {
+                                       Barrier& full, Reuse reuse, int /*count*/ = 1) const {
     load_tile(&tile, map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements,
               full, reuse);
   }
 
-  template <int kTokens, typename Done>
+  __device__ __forceinline__ void prefetch(int expert, int feature_tile, int step) const {
+    prefetch_tile(map, expert * n + feature_tile * kWarpgroupFeatures, step * kStepElements);
+  }
+
+  template <int kTokens>
   static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,
-                                                  const Table& /*table*/, const void* tokens,
-                                                  bool add, Done previous_done) {
+                                                  uint64_t b, bool add) {
     const uint64_t a = tile_descriptor(&tile);
-    const uint64_t b = tile_descriptor(tokens);
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -53,8 +56,6 @@ struct PlainWeights {
       }
     }
     wgmma_commit();
-    wgmma_wait<1>();
-    previous_done();
   }
 };
 

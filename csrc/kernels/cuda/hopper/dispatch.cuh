@@ -1,7 +1,9 @@
 // Picks a Hopper GEMM for a shape. The choice changes the time and never the bits.
 #pragma once
 
+#include "kernels/cuda/families.h"
 #include "kernels/cuda/hopper/entries.h"
+#include "kernels/cuda/hopper/expert_gemm.cuh"
 #include "kernels/cuda/hopper/split_gemm.cuh"
 #include "kernels/cuda/hopper/tiled_gemm.cuh"
 
@@ -34,11 +36,12 @@ template <typename Weights, int kTokens>
 void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
   const int64_t blocks =
       ceil_div(args.n, 2 * kWarpgroupFeatures) * segments.count * ceil_div(args.rows, kTokens);
-  // The rest of the shared memory lets attention load its keys beside this kernel.
-  const int budget = (!Weights::kPacked || kTokens > 64 ? 200 : kTokens > 16 ? 170 : 130) * 1024;
+  constexpr int kMost = 200 * 1024;
   if (blocks > multiprocessors() && segments.count == 1)
-    return split_gemm<Weights, kTokens, 3>(args, budget, stream);
-  split_gemm<Weights, kTokens, 2>(args, budget, stream);
+    return split_gemm<Weights, kTokens, 3>(args, kMost, stream);
+  // The rest of the shared memory lets attention load its keys beside this kernel.
+  constexpr int kLess = (kTokens > 16 ? 170 : 120) * 1024;
+  split_gemm<Weights, kTokens, 2>(args, Weights::kPacked && kTokens <= 64 ? kLess : kMost, stream);
 }
 
 template <typename Weights>
@@ -66,10 +69,12 @@ void dispatch_grouped_gemm(const GroupedGemmArgs& args, Stream stream) {
         std::to_string(args.gemm.n) + "; choose backend=tensor_core");
   }
   const int64_t mean_rows = args.gemm.rows / args.num_experts;
-  if (mean_rows <= 24) return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<32>(args), stream);
-  if (mean_rows <= 128)
-    return tiled_gemm<Weights, false>(args.gemm, ExpertOrder<128>(args), stream);
-  tiled_gemm<Weights, false>(args.gemm, ExpertOrder<256>(args), stream);
+  if (mean_rows <= 8) return expert_gemm<Weights>(args, stream);
+  const int64_t row_bytes = Weights::operand_columns(args.gemm.k) * Weights::kElementBytes;
+  const GemmArgs gathered = gather_operand(args, row_bytes, stream).gemm;
+  if (mean_rows <= 24) return tiled_gemm<Weights, false>(gathered, ExpertOrder<32>(args), stream);
+  if (mean_rows <= 128) return tiled_gemm<Weights, false>(gathered, ExpertOrder<128>(args), stream);
+  tiled_gemm<Weights, false>(gathered, ExpertOrder<256>(args), stream);
 }
 
 }  // namespace minite::cuda

@@ -110,10 +110,11 @@ struct WeightGradient {
 #pragma unroll 1
       for (int step = 0; step < square.steps; ++step, ring.advance(kStages)) {
         memory.full[ring.stage].wait(ring.phase);
-        E4M3Weights::multiply<kSide>(sums, memory.grads[ring.stage][warpgroup], {},
-                                     memory.values[ring.stage], step > 0, [&] {
-                                       if (step > 0) release();
-                                     });
+        multiply_steps<E4M3Weights, kSide>(sums, &memory.grads[ring.stage][warpgroup], {},
+                                           tile_descriptor(memory.values[ring.stage]), step > 0,
+                                           [&] {
+                                             if (step > 0) release();
+                                           });
         previous = ring.stage;
       }
       wgmma_wait<0>();
@@ -131,7 +132,7 @@ struct WeightGradient {
       publish_barriers();
     }
     cluster_sync();
-    const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
+    const int warpgroup = uniform_index<kWarpgroupThreads>();
     if (warpgroup == 2) {
       keep_few_registers<40>();
       if (thread % kWarpgroupThreads == 0) load();

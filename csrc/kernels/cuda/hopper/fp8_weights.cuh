@@ -101,8 +101,8 @@ struct Fp8Weights : StoredTiles<Fp8Tile, kTileRowBytes> {
 
   // A word holds eight magnitudes in its nibbles. The spare bits hold the signs, placed where the
   // first four results want them and four bits below where the last four do.
-  static __device__ __forceinline__ void widen(uint32_t word, uint2 row, uint32_t& first,
-                                               uint32_t& second) {
+  static __device__ __forceinline__ void widen_word(uint32_t word, uint2 row, uint32_t& first,
+                                                    uint32_t& second) {
     const auto look_up = [&](uint32_t selectors) {
       uint32_t bytes = 0;
       asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(row.x), "r"(row.y), "r"(selectors));
@@ -114,33 +114,31 @@ struct Fp8Weights : StoredTiles<Fp8Tile, kTileRowBytes> {
     second = look_up(__dp2a_lo(magnitudes, 0x0100U, 0U)) | ((word << 4) & 0x80808080U);
   }
 
-  // Starts one step and calls `previous_done` once the step before it no longer reads its stage.
-  // Each half widens while the other half multiplies.
-  template <int kTokens, typename Done>
-  static __device__ __forceinline__ void multiply(float (&sums)[kTokens / 2], const Tile& tile,
-                                                  const Table& table, const void* tokens, bool add,
-                                                  Done previous_done) {
-    const int thread = threadIdx.x % kWarpgroupThreads;
-    const uint32_t scales = *reinterpret_cast<const uint32_t*>(tile.scales[thread]);
-    const uint64_t b = tile_descriptor(tokens);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4 codes = tile.codes[half][thread];
-      const uint2 upper = table.find(scales, 2 * half);
-      const uint2 lower = table.find(scales, 2 * half + 1);
-      wgmma_wait<1>();
-      if (half == 1) previous_done();
-      uint32_t a[8];
-      widen(codes.x, upper, a[0], a[2]);
-      widen(codes.z, lower, a[1], a[3]);
-      widen(codes.y, upper, a[4], a[6]);
-      widen(codes.w, lower, a[5], a[7]);
-      pin(a);
-      wgmma_begin();
-      Wgmma<kTokens>::e4m3(sums, a, b + 4 * half, add || half > 0);
-      Wgmma<kTokens>::e4m3(sums, a + 4, b + 4 * half + 2, true);
-      wgmma_commit();
+  struct Codes {
+    uint32_t scales;
+    uint4 words[2];
+    uint2 rows[2][2];  // of the table, for each half and feature
+
+    __device__ __forceinline__ void fetch(const Tile& tile, const Table& table, int half) {
+      const int thread = threadIdx.x % kWarpgroupThreads;
+      if (half == 0) scales = *reinterpret_cast<const uint32_t*>(tile.scales[thread]);
+      words[half] = tile.codes[half][thread];
+      rows[half][0] = table.find(scales, 2 * half);
+      rows[half][1] = table.find(scales, 2 * half + 1);
     }
+
+    __device__ __forceinline__ void widen(int half, uint32_t* a) const {
+      widen_word(words[half].x, rows[half][0], a[0], a[2]);
+      widen_word(words[half].z, rows[half][1], a[1], a[3]);
+      widen_word(words[half].y, rows[half][0], a[4], a[6]);
+      widen_word(words[half].w, rows[half][1], a[5], a[7]);
+    }
+  };
+
+  template <int kTokens>
+  static __device__ __forceinline__ void product(float (&sums)[kTokens / 2], const uint32_t* a,
+                                                 uint64_t b, bool add) {
+    Wgmma<kTokens>::e4m3(sums, a, b, add);
   }
 };
 

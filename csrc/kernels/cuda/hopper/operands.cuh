@@ -64,10 +64,19 @@ struct StoredTiles {
         steps(static_cast<int>(ceil_div(args.k, kStepElements))) {}
 
   // A tile past the last feature reads the last one; its results are never stored.
-  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
-                                       Barrier& full, Reuse reuse) const {
+  __device__ __forceinline__ const Tile* find(int expert, int feature_tile, int step) const {
     const int64_t row = expert * (last_feature_tile + 1) + min(feature_tile, last_feature_tile);
-    load_bytes(&tile, tiles + row * steps + step, sizeof(Tile), full, reuse);
+    return tiles + row * steps + step;
+  }
+
+  // Fills `tile` and those after it with `count` steps.
+  __device__ __forceinline__ void load(Tile& tile, int expert, int feature_tile, int step,
+                                       Barrier& full, Reuse reuse, int count = 1) const {
+    load_bytes(&tile, find(expert, feature_tile, step), count * sizeof(Tile), full, reuse);
+  }
+
+  __device__ __forceinline__ void prefetch(int expert, int feature_tile, int step) const {
+    prefetch_bytes(find(expert, feature_tile, step), sizeof(Tile));
   }
 };
 

@@ -4,6 +4,7 @@
 // neighbouring features of the same tokens, and each loads half of the tokens for both.
 #pragma once
 
+#include "kernels/cuda/hopper/multiply.cuh"
 #include "kernels/cuda/hopper/tile_order.cuh"
 
 namespace minite::cuda {
@@ -97,10 +98,10 @@ struct TiledGemm {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance(kStages)) {
       memory.full[ring.stage].wait(ring.phase);
-      Weights::template multiply<2 * kSums>(sums, memory.weights[ring.stage][warpgroup],
-                                            memory.table, memory.tokens[ring.stage], step > 0, [&] {
-                                              if (step > 0) release();
-                                            });
+      multiply_steps<Weights, 2 * kSums>(sums, &memory.weights[ring.stage][warpgroup], memory.table,
+                                         tile_descriptor(memory.tokens[ring.stage]), step > 0, [&] {
+                                           if (step > 0) release();
+                                         });
       previous = ring.stage;
     }
     wgmma_wait<0>();
@@ -245,7 +246,7 @@ struct TiledGemm {
     cluster_sync();
     wait_for_inputs();
     if (kFew) release_dependents();
-    const int warpgroup = __shfl_sync(kAllLanes, thread / kWarpgroupThreads, 0);
+    const int warpgroup = uniform_index<kWarpgroupThreads>();
     if (warpgroup == 2) {
       if (kResident == 1) keep_few_registers<40>();
       if (thread % kWarpgroupThreads < 32) load();

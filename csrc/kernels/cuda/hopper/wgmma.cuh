@@ -17,6 +17,19 @@ __device__ __forceinline__ uint64_t tile_descriptor(const void* tile, uint32_t p
          (((shared_address(tile) & 0x3FFFFU) >> 4) | (panel_bytes / 16) << 16);
 }
 
+// The index of this thread's warp or warpgroup, in a way that lets the assembler see that branches
+// on it do not diverge. It then keeps descriptors in uniform registers; moving them there would
+// stall each instruction.
+template <int kThreads>
+__device__ __forceinline__ int uniform_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kThreads, 0);
+}
+
+// The same tile `bytes` further on, in 32-bit arithmetic.
+__device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, int bytes) {
+  return (descriptor >> 32 << 32) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+}
+
 __device__ __forceinline__ void wgmma_begin() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
