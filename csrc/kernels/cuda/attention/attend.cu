@@ -143,6 +143,7 @@ struct Attend {
       const uint64_t queries =
           tile_descriptor(memory.queries[slot.stage][0] + warpgroup * kPanelBytes / 2);
       QueryPair<kDim> sums;
+      claim(sums.values);
 #pragma unroll
       for (float& total : sums.totals) total = 0;
 #pragma unroll 1

@@ -103,6 +103,7 @@ struct WeightGradient {
     Square square;
     for (int round = 0; find(round, square); ++round) {
       float sums[kSide / 2];
+      claim(sums);
       int previous = 0;
       const auto release = [&] {
         if (lane < 2) memory.empty[previous].arrive_in(lane);

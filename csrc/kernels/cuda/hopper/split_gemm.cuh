@@ -182,19 +182,26 @@ struct SplitGemm {
   __device__ void sum_segment(float (&sums)[kTokens / 2]) const {
     RingPosition ring;
     int step = 0;
+    if (kSteps == 1 || steps >= kSteps) {
 #pragma unroll 1
-    for (; step + kSteps <= steps; step += kSteps, ring.advance(params.stages)) {
-      header.full[ring.stage].wait(ring.phase);
-      start_steps<kSteps>(sums, ring.stage, 0, step > 0, [&] {
-        if (lane == 0) header.reached[ring.stage].arrive();
-      });
+      do {
+        header.full[ring.stage].wait(ring.phase);
+        start_steps<kSteps>(sums, ring.stage, 0, step > 0, [&] {
+          if (lane == 0) header.reached[ring.stage].arrive();
+        });
+        step += kSteps;
+        ring.advance(params.stages);
+      } while (step + kSteps <= steps);
+      wgmma_wait<0>();
+      pin(sums);
     }
-    wgmma_wait<0>();
-    pin(sums);
     if (kSteps == 1 || step == steps) return;
     header.full[ring.stage].wait(ring.phase);
+    int i = 0;
 #pragma unroll 1
-    for (int i = 0; step + i < steps; ++i) start_steps<1>(sums, ring.stage, i, step + i > 0, [] {});
+    do {
+      start_steps<1>(sums, ring.stage, i, step + i > 0, [] {});
+    } while (step + ++i < steps);
     wgmma_wait<0>();
     pin(sums);
   }
@@ -240,6 +247,9 @@ struct SplitGemm {
                         tokens, header.token_multipliers);
     if (segments > 1) cluster_wait();
     float sums[kTokens / 2];
+#pragma unroll
+    for (float& sum : sums) sum = 0;  // as in claim(), and here for CUDA 13 too
+    pin(sums);
     sum_segment(sums);
     segments > 1 ? finish_shared(writer, sums) : finish_alone(writer, sums);
   }

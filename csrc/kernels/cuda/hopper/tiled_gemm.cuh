@@ -211,6 +211,7 @@ struct TiledGemm {
     const int first_feature = (tile.feature_tile + warpgroup) * kWarpgroupFeatures;
     fetch_multipliers(warpgroup, tile, first_feature);
     float sums[kWidth / 2];
+    claim(sums);
     if constexpr (kSegmented) {
       add_segments(sums, warpgroup, ring);
     } else {

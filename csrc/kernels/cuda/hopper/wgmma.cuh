@@ -56,6 +56,17 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
   for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
+// For sums whose first product overwrites them. CUDA 12 would define them in the middle of the
+// products, which then run one at a time. It does the same with values that are all alike.
+template <int kCount>
+__device__ __forceinline__ void claim([[maybe_unused]] float (&registers)[kCount]) {
+#if __CUDACC_VER_MAJOR__ < 13
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) registers[i] = static_cast<float>(i + 1);
+  pin(registers);
+#endif
+}
+
 // A block of one loading and two multiplying warpgroups gives the registers to the latter.
 template <int kLoading = 24>
 __device__ __forceinline__ void keep_few_registers() {
