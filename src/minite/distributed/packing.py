@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minite._native import ops
 from minite.distributed.ranks import Ranks
-from minite.distributed.shards import Shard, even_borders, gather_rows, local, realign
+from minite.distributed.shards import Shard, Stack, even_borders, gather_rows, local, realign
 from minite.quantization import Quantized
 
 _TILE_ROWS = 16
@@ -25,12 +25,12 @@ def pack_block(store: Any, block: int, masters: Mapping[str, Tensor], ranks: Ran
             for name in names
         ]
         if policy.get("weights") == "nvfp4":
-            weights[names[0]] = _Weight(parts, policy)
+            weights[names[0]] = _Weight(parts, policy, ranks)
         else:
             plain.update(zip(names, parts, strict=True))
 
     _agree_on_amax([weight for weight in weights.values() if weight.has_one_scale], ranks)
-    own = [weight.quantize(ranks) for weight in weights.values()]
+    own = [weight.quantize() for weight in weights.values()]
     wholes = iter(gather_rows([shard for shards in own for shard in shards], ranks, "sync_packed"))
     ready = {
         name: weight.assemble([next(wholes) for _ in shards])
@@ -43,35 +43,30 @@ def pack_block(store: Any, block: int, masters: Mapping[str, Tensor], ranks: Ran
 class _Weight:
     """This rank's rows of a fused linear layer, or its experts, which are never cut."""
 
-    def __init__(self, parts: list[Shard], policy: Mapping[str, str]) -> None:
-        self._parts = parts
+    def __init__(self, parts: list[Shard], policy: Mapping[str, str], ranks: Ranks) -> None:
         self._rule, self._block = policy["rule"], policy["weight_block"]
         self._by_row = policy["weight_outer"] == "row"
-        self._is_experts = parts[0].rows.dim() == 3
-        self.has_one_scale = not (self._by_row or self._is_experts)
-        maxima = [_magnitude(rows, None) for rows, _ in parts if self.has_one_scale and rows.nbytes]
-        self.amax = torch.stack(maxima or [parts[0].rows.new_zeros(())]).amax(0, keepdim=True)
+        is_experts = parts[0].rows.dim() == 3
+        if self._block == "2d" and not is_experts:
+            parts = [realign(part, _TILE_ROWS, ranks) for part in parts]
+        self._stack = Stack(parts)
+        self.has_one_scale = not (self._by_row or is_experts)
+        rows = self._stack.shard.rows
+        has_maximum = self.has_one_scale and rows.nbytes
+        self.amax = _magnitude(rows, None)[None] if has_maximum else rows.new_zeros(1)
         """The one scale: over this rank's rows at first, and then over those of all."""
 
-    def quantize(self, ranks: Ranks) -> list[Shard]:
-        """For each part its codes and block scales, and its amax unless there is only one."""
-        shards = []
-        for part in self._parts:
-            if self._block == "2d" and not self._is_experts:
-                part = realign(part, _TILE_ROWS, ranks)
-            rows, borders = part
-            over = (-1,) if self._by_row else (-2, -1)
-            amax = self.amax if self.has_one_scale else _magnitude(rows, over).float().abs()
-            tensors = [*self._codes(rows, amax), *([] if self.has_one_scale else [amax])]
-            shards += [Shard(tensor, borders) for tensor in tensors]
-        return shards
+    def quantize(self) -> list[Shard]:
+        """Its codes and block scales, and its amax unless there is only one."""
+        rows, borders = self._stack.shard
+        over = (-1,) if self._by_row else (-2, -1)
+        amax = self.amax if self.has_one_scale else _magnitude(rows, over).float().abs()
+        tensors = [*self._codes(rows, amax), *([] if self.has_one_scale else [amax])]
+        return [Shard(tensor, borders) for tensor in tensors]
 
     def assemble(self, wholes: list[Tensor]) -> list[Tensor]:
         """From what `quantize` gave, gathered: codes, block scales and each row's multiplier."""
-        step = len(wholes) // len(self._parts)
-        codes, scales, *own_amax = (
-            torch.cat(wholes[i::step]) if len(wholes) > step else wholes[i] for i in range(step)
-        )
+        codes, scales, *own_amax = map(self._stack.by_part, wholes)
         amax = (own_amax[0] if own_amax else self.amax).expand(*codes.shape[:-1], 1)
         multipliers = Quantized(codes, scales, amax.flatten(), self._rule).multiplier
         return [codes.flatten(0, -2), scales.flatten(0, -2), multipliers]

@@ -20,6 +20,24 @@ class Shard(NamedTuple):
     """Rank r has the rows from borders[r] to borders[r + 1]."""
 
 
+class Stack:
+    """Each rank's rows of several parts as one shard, so that one call can work on them all."""
+
+    def __init__(self, parts: Sequence[Shard]) -> None:
+        rows = torch.cat([part.rows for part in parts]) if len(parts) > 1 else parts[0].rows
+        by_rank = list(zip(*(part.borders for part in parts), strict=True))
+        self.shard = Shard(rows, [sum(borders) for borders in by_rank])
+        self._num_parts = len(parts)
+        self._sizes = [b - a for pair in pairwise(by_rank) for a, b in zip(*pair, strict=True)]
+
+    def by_part(self, gathered: Tensor) -> Tensor:
+        """Rows that come rank after rank, put part after part."""
+        if self._num_parts in (1, len(self._sizes)):
+            return gathered
+        pieces, step = gathered.split_with_sizes(self._sizes), self._num_parts
+        return torch.cat([piece for part in range(step) for piece in pieces[part::step]])
+
+
 def local(tensor: Any) -> Tensor:
     """This rank's part of a tensor, sharing its memory. One that is not sharded is all here."""
     with torch.no_grad():
