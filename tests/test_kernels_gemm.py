@@ -188,6 +188,18 @@ def test_fused_row_steps(target, kind, k, op):
     out = layer.multiply(data, multipliers)
     assert_same("fused against two steps", out, layer(values))
     assert_same("two rows alone", layer.multiply(*prepare(slice(3, 5), False)[:2]), out[3:5])
+    for count in (1, 16, 17, 32, 33, 64, 65):  # the borders between GPU kernels
+        *operand, few_values, few_total = prepare(slice(count), keep_values=True)
+        assert_same(f"{count} rows", layer.multiply(*operand), out[:count])
+        assert_same(f"values of {count} rows", few_values, values[:count])
+        if op != "swiglu":
+            assert_same(f"sums of {count} rows", few_total, total[:count])
+
+    clean = out[:5]
+    x[1, 7], x[4, k - 1] = float("nan"), float("inf")
+    out = layer.multiply(*prepare(slice(5), False)[:2])
+    assert not out[[1, 4]].isfinite().any(), out
+    assert_same("rows beside those that are not finite", out[[0, 2, 3]], clean[[0, 2, 3]])
 
 
 @main_formats

@@ -128,6 +128,29 @@ def test_a_fault_shows_in_its_row_alone(device, recipe, fault):
     assert not layer(x)[1].isfinite().any() and torch.equal(layer(x)[::2], clean[::2])
 
 
+@pytest.mark.parametrize("fields", ["backward=fp8", "backward=dequantized,weight_block=2d"])
+def test_experts_packed_in_batches_equal_experts_packed_alone(device, fields):
+    """Two of these experts fit a batch."""
+    n, k = (1024, 1408) if device == "cpu" else (4096, 6144)
+    recipe = f"nvfp4,{fields}"
+    layer = GroupedLinear(3, k, n, device=device, recipe=recipe)
+    alone = GroupedLinear(1, k, n, device=device, recipe=recipe)
+    with torch.no_grad():
+        layer.weight.mul_(torch.tensor([1.0, 30.0, 0.1], device=device).view(3, 1, 1))
+    x, grad = randn(device, 2, k), randn(device, 2, n).detach()
+
+    def run(layer, counts):
+        out = layer(x, torch.tensor(counts, device=device))
+        return out, torch.autograd.grad(out, x, grad)[0]
+
+    for expert in range(3):
+        alone.load_state_dict({"weight": layer.weight[expert, None]})
+        out, grad_x = run(layer, [2 * (i == expert) for i in range(3)])
+        wanted, wanted_grad = run(alone, [2])
+        assert torch.equal(out, wanted)
+        assert error(grad_x, wanted_grad.double()) < 0.005
+
+
 def test_static_scales_are_saved_beside_the_state_dict(tiny_folder, device):
     def load():
         model = AutoModelForCausalLM.from_pretrained(tiny_folder("qwen3_moe")).to(device)
