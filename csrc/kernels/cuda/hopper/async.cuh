@@ -69,9 +69,21 @@ struct Barrier {
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  __device__ __forceinline__ void arrive_in(int block) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, block))
-                 : "memory");
+  // One arrival that stands for the reads of a whole warp, all of which must call it.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+  // The same in both blocks of a cluster of two, if `wanted`. A branch here would make the
+  // assembler run the products around it one at a time.
+  __device__ __forceinline__ void arrive_as_warp_in_pair(bool wanted) {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(shared_address(this)),
+        "r"(peer_address(this, 1 - blockIdx.x % 2)), "r"(int{wanted && threadIdx.x % 32 == 0})
+        : "memory");
   }
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
     asm volatile(
@@ -79,9 +91,9 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
-  // The phase also waits for this thread's earlier copy_word() calls. It is not an arrival.
-  __device__ __forceinline__ void await_copied_words() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+  // Arrives once this thread's earlier copy_word() calls have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
   __device__ __forceinline__ bool has_passed(uint32_t phase) {

@@ -1,8 +1,7 @@
 // The grouped GEMM for experts with a few tokens each, where reading the weights takes the time.
 //
 // Blocks persist. One warp streams the weights of the block's tiles, and another their tokens, row
-// by row from where they lie. So nothing is gathered first, and the warps that multiply never wait
-// for global memory.
+// by row from where they lie. So nothing is gathered first.
 #pragma once
 
 #include "kernels/cuda/hopper/multiply.cuh"
@@ -24,7 +23,7 @@ struct ExpertGemm {
   // It travels with a tile's first stage. A job without tokens is the last.
   struct alignas(16) Job {
     float weight_multipliers[kFeatures];
-    float token_multipliers[kTokens];
+    int rows[kTokens];  // of the operand
     OutputTile tile;
   };
 
@@ -110,20 +109,14 @@ struct ExpertGemm {
     Order order = params.order;
     for (OutputTile tile; order.next(tile);) {
       const bool has_token = lane < tile.tokens;
-      int row = tile.first_token + lane;
-      if (has_token && params.sources != nullptr) row = params.sources[row];
+      int row = tile.first_token + min(lane, tile.tokens - 1);
+      if (params.sources != nullptr) row = params.sources[row];
 #pragma unroll 1
       for (int step = 0; step < params.weights.steps; ++step) {
         const int stage = take_stage(ring);
         Barrier& full = memory.full[stage];
-        if (step == 0 && has_token) {
-          Job& job = memory.jobs[stage];
-          if (lane == 0) job.tile = tile;
-          if constexpr (kScaledTokens) {
-            copy_word(job.token_multipliers + lane, params.args.x.multipliers + row);
-            full.await_copied_words();
-          }
-        }
+        if (step == 0 && lane < kTokens) memory.jobs[stage].rows[lane] = row;
+        if (step == 0 && lane == 0) memory.jobs[stage].tile = tile;
         __syncwarp();
         if (lane == 0) full.arrive_expecting(tile.tokens * kTileRowBytes);
         if (has_token) {
@@ -149,7 +142,7 @@ struct ExpertGemm {
     const auto token = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i)
-      token_multipliers[i] = kScaledTokens ? job.token_multipliers[token(i)] : 1.0F;
+      token_multipliers[i] = kScaledTokens ? params.args.x.multipliers[job.rows[token(i)]] : 1.0F;
 
     float sums[kTokens / 2] = {};
     pin(sums);
@@ -159,9 +152,7 @@ struct ExpertGemm {
       memory.full[ring.stage].wait(ring.phase);
       multiply_steps<Weights, kTokens>(sums, &memory.weights[ring.stage][warp / 4], memory.table,
                                        advance_descriptor(tokens, ring.stage * kTokenBytes), true,
-                                       [&] {
-                                         if (lane == 0) memory.reached[ring.stage].arrive();
-                                       });
+                                       [&] { memory.reached[ring.stage].arrive_as_warp(); });
     }
     wgmma_wait<0>();
     pin(sums);

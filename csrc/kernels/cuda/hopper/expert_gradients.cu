@@ -98,29 +98,26 @@ struct WeightGradient {
 
   __device__ void multiply(int warpgroup) const {
     const float scale = *params.args.grad_multiplier * *params.args.values_multiplier;
-    const int lane = threadIdx.x % 32;
     RingPosition ring;
     Square square;
     for (int round = 0; find(round, square); ++round) {
       float sums[kSide / 2];
       claim(sums);
       int previous = 0;
-      const auto release = [&] {
-        if (lane < 2) memory.empty[previous].arrive_in(lane);
+      const auto release = [&](bool wanted) {
+        memory.empty[previous].arrive_as_warp_in_pair(wanted);
       };
 #pragma unroll 1
       for (int step = 0; step < square.steps; ++step, ring.advance(kStages)) {
         memory.full[ring.stage].wait(ring.phase);
         multiply_steps<E4M3Weights, kSide>(sums, &memory.grads[ring.stage][warpgroup], {},
                                            tile_descriptor(memory.values[ring.stage]), step > 0,
-                                           [&] {
-                                             if (step > 0) release();
-                                           });
+                                           [&] { release(step > 0); });
         previous = ring.stage;
       }
       wgmma_wait<0>();
       pin(sums);
-      release();
+      release(true);
       store(sums, square, warpgroup, scale);
     }
   }

@@ -153,7 +153,7 @@ struct SplitGemm {
       load_step_tokens(step / kSteps, step);
     }
     load_token_multipliers();
-    header.delivered.await_copied_words();
+    header.delivered.arrive_after_copies();
     __syncwarp();
     if (lane != 0) return;
     header.delivered.arrive_expecting(segments > 1 ? own_pieces * segments * sizeof(Piece) : 0);
@@ -186,9 +186,8 @@ struct SplitGemm {
 #pragma unroll 1
       do {
         header.full[ring.stage].wait(ring.phase);
-        start_steps<kSteps>(sums, ring.stage, 0, step > 0, [&] {
-          if (lane == 0) header.reached[ring.stage].arrive();
-        });
+        start_steps<kSteps>(sums, ring.stage, 0, step > 0,
+                            [&] { header.reached[ring.stage].arrive_as_warp(); });
         step += kSteps;
         ring.advance(params.stages);
       } while (step + kSteps <= steps);
@@ -260,7 +259,7 @@ struct SplitGemm {
     if (thread < params.stages) {
       header.full[thread].init(2);
       header.reached[thread].init(kMultipliers / 32);
-      if (thread == 0) header.delivered.init(1);
+      if (thread == 0) header.delivered.init(32 + 1);
       publish_barriers();
     }
     header.table.fill(thread);

@@ -90,23 +90,21 @@ struct TiledGemm {
   template <int kSums>
   __device__ void sum_segment(float (&sums)[kSums], int steps, int warpgroup,
                               RingPosition& ring) const {
-    const int lane = threadIdx.x % 32;
     int previous = 0;
-    const auto release = [&] {
-      if (lane < 2) memory.empty[previous].arrive_in(lane);
+    const auto release = [&](bool wanted) {
+      memory.empty[previous].arrive_as_warp_in_pair(wanted);
     };
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance(kStages)) {
       memory.full[ring.stage].wait(ring.phase);
       multiply_steps<Weights, 2 * kSums>(sums, &memory.weights[ring.stage][warpgroup], memory.table,
-                                         tile_descriptor(memory.tokens[ring.stage]), step > 0, [&] {
-                                           if (step > 0) release();
-                                         });
+                                         tile_descriptor(memory.tokens[ring.stage]), step > 0,
+                                         [&] { release(step > 0); });
       previous = ring.stage;
     }
     wgmma_wait<0>();
     pin(sums);
-    release();
+    release(true);
   }
 
   __device__ void add_segments(float (&sums)[kTokens / 2], int warpgroup,
