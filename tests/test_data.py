@@ -81,6 +81,14 @@ def test_a_spreadsheets_numbers_become_plain(delimiter, cell, setting, label, tm
     assert rows == [{"prompt": "1,5", "label": label}]
 
 
+@pytest.mark.parametrize(("setting", "warnings"), [(None, 1), (True, 0), (False, 0)])
+def test_a_guessed_decimal_comma_is_announced_once(setting, warnings, tmp_path, capsys):
+    load(tmp_path / "a.csv", "prompt;label\na;3\nb;1,2\nc;4,5\n", decimal_comma=setting)
+    message = capsys.readouterr().err
+    assert message.count("data.decimal_comma") == warnings
+    assert message.count("line 3: reading the label 1,2 as 1.2") == warnings
+
+
 def test_verl_layout_in_parquet(tmp_path):
     parquet = pytest.importorskip("pyarrow.parquet")
     import pyarrow

@@ -184,3 +184,23 @@ def test_the_optimiser_is_torchs_adamw_after_clipping(offload, device):
         assert optimizer.step() == pytest.approx(norm)
     torch.testing.assert_close(ours, theirs)
     assert optimizer.moments(ours[0])["exp_avg"].is_cpu == (offload or device == "cpu")
+
+
+def test_a_model_that_depends_on_its_batch_looks_ahead_at_the_same_batches():
+    class Crowded(Bigram):
+        recipe = minite.Recipe.named("nvfp4-tensor")
+
+        def log_probs(self, prompts, responses, temperature=1.0):
+            seen.append((torch.is_grad_enabled(), [tuple(response) for response in responses]))
+            return super().log_probs(prompts, responses, temperature)
+
+    seen = []
+    model = Crowded()
+    rollouts = rollouts_of(model, noise=1.0)
+    seen.clear()
+    Learner(model, RAW, TRIAGE, micro_batch_tokens=45, reference=Bigram(), kl_weight=0.1).update(
+        rollouts
+    )
+    ahead = [batch for has_gradient, batch in seen if not has_gradient]
+    assert ahead
+    assert all((True, batch) in seen for batch in ahead)

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -67,6 +68,7 @@ def load_examples(
     label_keys = [options.label_key] if options.label_key else LABEL_KEYS
     prompt_key = label_key = None
     examples: list[Example] = []
+    guessing = options.decimal_comma is None
     hints = [*prompt_keys, *label_keys, *_PLACEHOLDER.findall(template or "")]
     if is_dataset(path):
         records = read_dataset(path, options.subset, options.split or "train")
@@ -86,7 +88,14 @@ def load_examples(
             if prompt_key == "messages" and _is_answered(prompt):
                 prompt, label = prompt[:-1], label or _last_content(prompt)
             if isinstance(record, Row):
-                label = plain_number(label, record.delimiter, options.decimal_comma)
+                cell, label = label, plain_number(label, record.delimiter, options.decimal_comma)
+                if guessing and "," in cell and "," not in label:
+                    guessing = False
+                    print(
+                        f"warning: {path}, {where}: reading the label {cell} as {label}. If such "
+                        "labels are lists, set data.decimal_comma to false.",
+                        file=sys.stderr,
+                    )
         except InputError as error:
             raise InputError(f"{path}, {where}: {error}") from None
         examples.append(Example(prompt, label, where, record if keep_records else None))

@@ -114,7 +114,9 @@ class Learner:
         active = [r for r in rollouts if len(r.tokens) and self._has_gradient(r)]
         idle = [r for r in rollouts if len(r.tokens) and not self._has_gradient(r)]
         if is_first and not self._aligned and self._loss.divides_by_gate:
-            schedule = schedule_gated(active, self._has_other_terms, *sizes)
+            recipe = getattr(self.model, "recipe", None)
+            may_regroup = recipe is None or recipe.zero_gap
+            schedule = schedule_gated(active, self._has_other_terms, *sizes, may_regroup)
         else:
             schedule = Schedule(late=rounds_of(active, *sizes))
         stages = schedule.early, schedule.ahead, schedule.pivot, schedule.late

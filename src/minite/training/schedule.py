@@ -42,18 +42,22 @@ def schedule_gated(
     has_other_terms: Callable[[Rollout], bool],
     max_tokens: int,
     num_ranks: int,
+    may_regroup: bool = True,
 ) -> Schedule:
     """The cheapest of a few exact ways to learn the divisor in time.
 
     Sorting responses into early and late ones computes a group's prompt on both sides. Leaving the
-    groups whole costs a second forward pass over the gated responses.
+    groups whole costs a second forward pass over the gated responses. Without `may_regroup`, for a
+    model whose results depend on the batch, that pass takes their whole micro-batches.
     """
 
     def rounds(members: Sequence[Rollout]) -> list[Round]:
         return rounds_of(members, max_tokens, num_ranks)
 
-    def gated(members: Sequence[Rollout]) -> list[Round]:
-        return rounds([rollout for rollout in members if rollout.advantage < 0])
+    def gated(late: Sequence[Round]) -> list[Round]:
+        if may_regroup:
+            return rounds([rollout for rollout in _members(late) if rollout.advantage < 0])
+        return [each for each in late if any(one.advantage < 0 for one in _members([each]))]
 
     def sort(members: Sequence[Rollout]) -> tuple[list[Round], list[Round]]:
         early = [rollout for rollout in members if not has_other_terms(rollout)]
@@ -62,10 +66,10 @@ def schedule_gated(
     def sorted_around(pivot: list[Round]) -> Schedule:
         taken = set(_members(pivot))
         early, late = sort([rollout for rollout in rollouts if rollout not in taken])
-        return Schedule(early, gated(_members(late)), pivot, late)
+        return Schedule(early, gated(late), pivot, late)
 
     plain = rounds(rollouts)
-    whole_groups = Schedule((), gated(_members(plain[1:])), plain[:1], plain[1:])
+    whole_groups = Schedule((), gated(plain[1:]), plain[:1], plain[1:])
     # Each side's last round is seldom full. As the pivot, the two may share one pass.
     leftovers = rounds(_members([each for side in sort(rollouts) for each in side[-1:]]))
     return min(whole_groups, sorted_around(plain[:1]), sorted_around(leftovers[:1]), key=_cost)
