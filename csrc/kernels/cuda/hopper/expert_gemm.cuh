@@ -112,22 +112,21 @@ struct ExpertGemm {
       int row = tile.first_token + min(lane, tile.tokens - 1);
       if (params.sources != nullptr) row = params.sources[row];
 #pragma unroll 1
-      for (int step = 0; step < params.weights.steps; ++step) {
+      for (int step = 0; lane < kTokens && step < params.weights.steps; ++step) {
         const int stage = take_stage(ring);
         Barrier& full = memory.full[stage];
-        if (step == 0 && lane < kTokens) memory.jobs[stage].rows[lane] = row;
+        if (step == 0) memory.jobs[stage].rows[lane] = row;
         if (step == 0 && lane == 0) memory.jobs[stage].tile = tile;
-        __syncwarp();
-        if (lane == 0) full.arrive_expecting(tile.tokens * kTileRowBytes);
+        full.arrive_expecting(has_token ? kTileRowBytes : 0);
         if (has_token) {
           load_tile(memory.tokens[stage] + lane * kTileRowBytes, params.tokens, row,
                     step * Weights::kStepElements, full);
         }
       }
     }
-    if (lane != 0) return;
+    if (lane >= kTokens) return;
     const int stage = take_stage(ring);
-    memory.jobs[stage].tile.tokens = 0;
+    if (lane == 0) memory.jobs[stage].tile.tokens = 0;
     memory.full[stage].arrive();
   }
 
@@ -175,7 +174,7 @@ struct ExpertGemm {
     const int thread = threadIdx.x;
     release_dependents();
     if (thread < kStages) {
-      memory.full[thread].init(2);
+      memory.full[thread].init(1 + kTokens);
       memory.reached[thread].init(kMultipliers / 32);
       publish_barriers();
     }

@@ -101,6 +101,8 @@ struct SplitGemm {
   __device__ int take_stage(RingPosition& ring, int turn) const {
     const int stage = ring.stage;
     ring.advance(params.stages);
+    // This phase frees nothing and is long over, but compute-sanitizer wants each one waited for.
+    if (turn == params.stages) header.reached[0].wait(0);
     if (turn >= params.stages) header.reached[ring.stage].wait(ring.phase ^ 1);
     return stage;
   }
