@@ -55,7 +55,7 @@ test-verl: build
 	$(bin)/uv venv --quiet --allow-existing --python $(bin)/python build/verl
 	UV_SYSTEM_CERTS=1 $(bin)/uv pip install --quiet --python build/verl/bin/python \
 		--requirements pyproject.toml --extra verl pytest
-	PYTHONPATH=src build/verl/bin/pytest tests/test_verl.py
+	PYTHONPATH=src build/verl/bin/pytest tests/adapters/test_verl.py
 
 cpp_files = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
@@ -63,6 +63,7 @@ lint: tidy
 	$(bin)/ruff check
 	$(bin)/ruff format --check
 	$(bin)/mypy
+	$(bin)/lint-imports --no-cache
 	@clang-format --dry-run --Werror $(cpp_files)
 
 tidy: configure

@@ -22,8 +22,8 @@ import gguf
 import torch
 
 import minite
-from minite.bench.race import Trial, race
 from minite.bench.rows import compare
+from minite.support.race import Trial, race
 
 PROMPT_TOKENS = 32
 NEW_TOKENS = 128

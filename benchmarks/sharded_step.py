@@ -15,11 +15,11 @@ from minite import Model, ModelConfig, Sampler
 from minite.distributed.launch import join_ranks
 from minite.distributed.model import ShardedModel
 from minite.distributed.ranks import Ranks
-from minite.doctor.plan import GIB, PROMPT_TOKENS, make_plan
-from minite.training.batches import Rollout
-from minite.training.clock import timed
+from minite.rollout.batches import Rollout
+from minite.support.clock import timed
 from minite.training.config import TrainConfig
 from minite.training.learner import Learner
+from minite.training.memory_plan import GIB, PROMPT_TOKENS, make_plan
 
 DEFAULTS = ["data.path=unread", "model.recompute=true", "micro_batch_tokens=16384"]
 

@@ -16,7 +16,7 @@ foreach(source ${core_sources})
 endforeach()
 install(TARGETS minite_core LIBRARY DESTINATION minite/lib)
 
-# src/minite/_build.py compares this with the installed torch before it loads a library.
+# src/minite/support/build.py compares this with the installed torch before it loads a library.
 set(release_file ${PROJECT_BINARY_DIR}/torch_release)
 file(WRITE ${release_file} ${TORCH_RELEASE})
 add_custom_command(TARGET minite_core POST_BUILD VERBATIM

@@ -11,16 +11,16 @@ from statistics import fmean
 from typing import Any
 
 from minite import Model, Recipe, demo
-from minite.atomic import replacing
 from minite.data.prompts import load_tokenizer
 from minite.evaluation.tasks import Problems, Sampling
-from minite.levers.corpus import own_answers
-from minite.levers.sensitivity import Sensitivity, within_budget
-from minite.levers.warm_up import warm_up
 from minite.model.files import find_folder, read_config
+from minite.ptq.corpus import own_answers
+from minite.ptq.sensitivity import Sensitivity, within_budget
+from minite.ptq.warm_up import warm_up
 from minite.rewards import Reward
+from minite.runs.folder import RunFolder
+from minite.support.atomic import replacing
 from minite.training.config import TrainConfig
-from minite.training.folder import RunFolder
 from minite.training.loop import train
 from study import sums
 from study.settings import SUMS, Arm, Setting, Start

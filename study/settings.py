@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from minite import demo
-from minite.levers.warm_up import WarmUp
+from minite.ptq.warm_up import WarmUp
 from study import sums
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from minite.support.settings import flatten
 from minite.training.config import TrainConfig
-from minite.training.settings import flatten
 
 ROOT = Path(__file__).parents[1]
 HUB_NAME = r'"(Qwen|HuggingFaceTB)/[\w.-]+"'

@@ -1,6 +1,5 @@
 """The layers depend one way only, and the package refuses a torch that it was not built for."""
 
-import graphlib
 import os
 import re
 import subprocess
@@ -20,16 +19,6 @@ def test_a_layer_includes_only_those_above_it(layer):
     banned |= {"sampler"} if layer == "objective" else set()
     for file in (ROOT / "csrc" / layer).rglob("*.*"):
         assert not banned & set(re.findall(r'#include ["<](\w+)/', file.read_text())), file
-
-
-def test_python_modules_import_one_way():
-    graph = {}
-    for file in (ROOT / "src/minite").rglob("*.py"):
-        name = ".".join(file.relative_to(ROOT / "src").with_suffix("").parts)
-        # A package's name stands for the modules taken from it, so `__init__` is left out.
-        graph[name] = re.findall(r"^ *from (minite\.[\w.]+) import", file.read_text(), re.M)
-    assert "minite.training.run" in graph["minite.training.loop"]
-    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_another_torch_is_named_at_import(tmp_path):

@@ -5,14 +5,17 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minite._build import check_torch
+from minite._moved import MOVED, forward_moved_modules
+from minite.support.build import VERSION, check_torch
 
 if TYPE_CHECKING:
     from minite import nn as nn
     from minite.checkpoint.export import export as export
     from minite.checkpoint.packed import packed_weights as packed_weights
     from minite.checkpoint.verify import verify as verify
-    from minite.errors import InputError as InputError
+    from minite.diagnosis.tensor_statistics import tensor_stats as tensor_stats
+    from minite.engine.sampler import Completion as Completion
+    from minite.engine.sampler import Sampler as Sampler
     from minite.model import Model as Model
     from minite.model import ModelConfig as ModelConfig
     from minite.nn import convert as convert
@@ -21,20 +24,18 @@ if TYPE_CHECKING:
     from minite.objective import group_advantages as group_advantages
     from minite.objective import loss_normalizers as loss_normalizers
     from minite.objective import policy_loss as policy_loss
-    from minite.packing import sync as sync
-    from minite.quantization import Quantized as Quantized
-    from minite.quantization import quantize as quantize
-    from minite.recipe import Recipe as Recipe
-    from minite.sampler import Completion as Completion
-    from minite.sampler import Sampler as Sampler
-    from minite.tensor_statistics import tensor_stats as tensor_stats
+    from minite.quant.recipe import Recipe as Recipe
+    from minite.quant.staleness import sync as sync
+    from minite.quant.tensors import Quantized as Quantized
+    from minite.quant.tensors import quantize as quantize
+    from minite.support.errors import InputError as InputError
 
 # Public names load on first use, so that `minite --help` does not wait for torch.
 _NAMES = {
     "checkpoint.export": ["export"],
     "checkpoint.packed": ["packed_weights"],
     "checkpoint.verify": ["verify"],
-    "errors": ["InputError"],
+    "support.errors": ["InputError"],
     "model": ["Model", "ModelConfig"],
     "nn": ["convert"],
     "objective": [
@@ -44,16 +45,18 @@ _NAMES = {
         "loss_normalizers",
         "policy_loss",
     ],
-    "packing": ["sync"],
-    "quantization": ["Quantized", "quantize"],
-    "recipe": ["Recipe"],
-    "sampler": ["Completion", "Sampler"],
-    "tensor_statistics": ["tensor_stats"],
+    "quant.staleness": ["sync"],
+    "quant.tensors": ["Quantized", "quantize"],
+    "quant.recipe": ["Recipe"],
+    "engine.sampler": ["Completion", "Sampler"],
+    "diagnosis.tensor_statistics": ["tensor_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = sorted([*_HOMES, "nn"])
+
+forward_moved_modules()
 
 # The command meets this error again when it loads the core, and prints it without a traceback.
 if os.path.basename("".join(sys.argv[:1])) not in ("minite", "-m"):
@@ -61,8 +64,8 @@ if os.path.basename("".join(sys.argv[:1])) not in ("minite", "-m"):
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module("minite.nn")
+    if name == "nn" or name in MOVED:
+        return import_module(f"minite.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'minite' has no attribute '{name}'")
     value = getattr(import_module(f"minite.{_HOMES[name]}"), name)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import minite._native  # noqa: F401  (registers the operators)
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 Level = Literal["token", "sequence", "geometric"]
 

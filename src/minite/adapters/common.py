@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minite.errors import InputError
 from minite.objective import LossOptions, loss_normalizers
+from minite.support.errors import InputError
 
 
 class Rollouts(NamedTuple):

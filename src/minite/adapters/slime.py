@@ -18,8 +18,8 @@ from minite.adapters.common import (
     update_normalizers,
     with_clip,
 )
-from minite.errors import InputError, suggest
 from minite.objective import LossOptions, policy_loss
+from minite.support.errors import InputError, suggest
 
 _VERSIONS = "minite's adapter works with THUDM/slime 0.3.1."
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 import minite
 from minite.adapters.common import Rollouts, refuse, require_version, update_normalizers, with_clip
-from minite.errors import InputError
 from minite.model.modules import register
 from minite.objective import LossOptions
-from minite.recipe import Recipe, RecipeLike
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.support.errors import InputError
 
 require_version("trl", "1.20")
 

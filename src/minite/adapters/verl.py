@@ -22,8 +22,8 @@ from minite.adapters.common import (
     update_normalizers,
     with_clip,
 )
-from minite.errors import InputError
 from minite.objective import LossOptions
+from minite.support.errors import InputError
 
 require_version("verl", "0.9")
 

@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minite._native import ops
 from minite.bench.clocks import copies_past_cache, kernel_side, memory_bandwidth
-from minite.bench.race import Side, race
 from minite.bench.rows import Row, compare, relative_error
 from minite.bench.workbench import Workbench
-from minite.recipe import Recipe
+from minite.quant.recipe import Recipe
+from minite.support.race import Side, race
 
 _PAGE_TOKENS = 64
 _SDPA = {

@@ -1,13 +1,13 @@
-"""Clocks for whole calls and for single kernels, and the device's memory bandwidth."""
+"""A clock for single kernels, and the device's memory bandwidth."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
 
-from minite.bench.race import Side, Trial
+from minite.support.clock import seconds_for
+from minite.support.race import Side, Trial
 
 Call = Callable[[], object]
 
@@ -15,15 +15,6 @@ Call = Callable[[], object]
 _LEAST_TRIAL_SECONDS = {"cuda": 0.25, "cpu": 0.03}
 _CPU_CACHE_BYTES = 64 << 20
 _MOST_COPIES = 64
-
-
-def seconds_for(call: Call, device: torch.device) -> float:
-    """Wall-clock time, the call's GPU work included."""
-    _wait(device)
-    start = time.perf_counter()
-    call()
-    _wait(device)
-    return time.perf_counter() - start
 
 
 def copies_past_cache(num_bytes: int, device: torch.device) -> int:
@@ -85,8 +76,3 @@ def _as_graph(launch: Callable[[], None], device: torch.device) -> Callable[[], 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from minite._native import classes, ops
 from minite.bench.clocks import copies_past_cache, kernel_side
-from minite.bench.race import Side, race
 from minite.bench.rows import Row, compare, relative_error
 from minite.bench.workbench import Workbench
-from minite.quantization import quantize
-from minite.recipe import Recipe
+from minite.quant.recipe import Recipe
+from minite.quant.tensors import quantize
+from minite.support.race import Side, race
 
 # From an input and a weight: the bytes of the weight as stored, and a function that copies it and
 # returns the product with that copy, ready to call.

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from minite._native import classes, ops
-from minite.bench.clocks import copies_past_cache, kernel_side, seconds_for
+from minite.bench.clocks import copies_past_cache, kernel_side
 from minite.bench.gemm import layer_shapes
-from minite.bench.race import Side, Trial, race
 from minite.bench.rows import Row, compare, relative_error
 from minite.bench.workbench import BF16_ENGINES, Workbench
-from minite.errors import InputError
 from minite.model import Model, ModelConfig
 from minite.nn import Experts, Linear
+from minite.support.clock import seconds_for
+from minite.support.errors import InputError
+from minite.support.race import Side, Trial, race
 
 _SEQUENCE_TOKENS = 128
 _CALLS = 10

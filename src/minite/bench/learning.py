@@ -10,21 +10,20 @@ from functools import partial
 import torch
 
 from minite.bench import outside
-from minite.bench.clocks import seconds_for
-from minite.bench.race import Trial, race
 from minite.bench.rows import Row, compare
 from minite.bench.sampling import SPARE_CACHE_TOKENS
 from minite.bench.workbench import BF16_ENGINES, Workbench
-from minite.distributed.balance import count_tokens
-from minite.errors import InputError
+from minite.engine.sampler import Sampler
 from minite.model import Model
 from minite.objective import LossOptions
-from minite.recipe import Recipe
-from minite.sampler import Sampler
-from minite.training.batches import Rollout
-from minite.training.clock import timed
+from minite.optim import ClippedAdamW, OptimOptions
+from minite.quant.recipe import Recipe
+from minite.rollout.batches import Rollout
+from minite.support.clock import seconds_for, timed
+from minite.support.errors import InputError
+from minite.support.race import Trial, race
+from minite.training.balance import count_tokens
 from minite.training.learner import Learner
-from minite.training.optimizer import ClippedAdamW, OptimOptions
 
 FP8_BACKWARD = "nvfp4,backward=fp8"
 FASTEST = "nvfp4,kv_cache=fp8,backward=fp8"

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from minite.bench.clocks import seconds_for
-from minite.bench.race import Trial
 from minite.bench.workbench import Workbench
+from minite.support.clock import seconds_for
+from minite.support.race import Trial
 
 
 def transformers_model(bench: Workbench, dtype: torch.dtype) -> Any:

@@ -10,11 +10,12 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from minite.bench import learning, sampling
-from minite.bench.clocks import Call, seconds_for
+from minite.bench.clocks import Call
 from minite.bench.suites import DECODE_FORM, STEP_FORM, UPDATE_FORM, read_size
 from minite.bench.trace import TraceReader, Work, summarize
 from minite.bench.workbench import Workbench
-from minite.errors import InputError, suggest
+from minite.support.clock import seconds_for
+from minite.support.errors import InputError, suggest
 
 # Each gives a warm-up, which returns the work to profile.
 Subject = Callable[..., Callable[[], Call]]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from minite.bench.race import Timing
+from minite.support.race import Timing
 
 
 class Row(NamedTuple):

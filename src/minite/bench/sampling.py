@@ -6,14 +6,15 @@ from functools import partial
 import torch
 
 from minite.bench import outside
-from minite.bench.clocks import memory_bandwidth, seconds_for
-from minite.bench.race import Trial, race
+from minite.bench.clocks import memory_bandwidth
 from minite.bench.rows import Row, compare
 from minite.bench.workbench import BF16_ENGINES, Workbench
-from minite.errors import InputError
+from minite.engine.sampler import Completion, Sampler
 from minite.model import Model
-from minite.recipe import Recipe
-from minite.sampler import Completion, Sampler
+from minite.quant.recipe import Recipe
+from minite.support.clock import seconds_for
+from minite.support.errors import InputError
+from minite.support.race import Trial, race
 
 FP8_CACHE = "nvfp4,kv_cache=fp8"
 NVFP4_CACHE = "nvfp4,kv_cache=nvfp4"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from minite.bench import attention, gemm, layers, learning, sampling
 from minite.bench.rows import Row
-from minite.errors import InputError, suggest
+from minite.support.errors import InputError, suggest
 
 
 class Suite(NamedTuple):

@@ -11,11 +11,11 @@ import torch
 
 from minite._native import ops, resolve_device
 from minite.bench.clocks import memory_bandwidth
-from minite.bench.race import Side, Trial, race
 from minite.bench.rows import Row, compare
-from minite.errors import InputError, suggest
 from minite.model import Model, ModelConfig, files
-from minite.recipe import Recipe
+from minite.quant.recipe import Recipe
+from minite.support.errors import InputError, suggest
+from minite.support.race import Side, Trial, race
 
 # Our engine in BF16: on torch's GEMMs and attention, or on our own kernels.
 BF16_ENGINES = {"vendor": "bf16,backend=vendor", "bf16": "bf16"}

@@ -6,12 +6,12 @@ from functools import cache
 import torch
 
 from minite.checkpoint.causes import Fault
-from minite.evaluation.divergence import Text, divergence
+from minite.engine.sampler import Sampler
 from minite.model import Model, parameter_shapes
-from minite.model.checkpoint import Checkpoint
+from minite.model.divergence import Text, divergence
 from minite.model.layouts import INPUT_RANGE, is_linear, layer_of, stored_layers
-from minite.recipe import Recipe
-from minite.sampler import Sampler
+from minite.model.reader import Checkpoint
+from minite.quant.recipe import Recipe
 
 _PROBE_SEQUENCES = 4
 _PROBE_TOKENS = 32

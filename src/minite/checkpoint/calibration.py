@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from minite.data.examples import DataOptions, load_examples
-from minite.diagnosis.gap import Workload
 from minite.model import Model
-from minite.recipe import Recipe
+from minite.quant.recipe import Recipe
+from minite.rollout.workload import Workload
 
 _ANSWER_TOKENS = 32
 

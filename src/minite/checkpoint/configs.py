@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import minite
 from minite.model.layouts import BLOCK_SIZE, MODELOPT, Layout, fused_name
+from minite.support.build import VERSION
 
 W4A4 = "NVFP4"
 W4A16 = "W4A16_NVFP4"
@@ -62,7 +62,7 @@ def modelopt_config(schemes: Mapping[str, str | None]) -> dict[str, Any]:
             if scheme
         }
     # Loaders take the producer's name for the name of the layout.
-    producer = {"name": "modelopt", "version": f"minite-{minite.__version__}"}
+    producer = {"name": "modelopt", "version": f"minite-{VERSION}"}
     return {"producer": producer, "quantization": settings}
 
 

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minite._native import resolve_device
-from minite.atomic import replacing
 from minite.checkpoint import configs
 from minite.checkpoint.calibration import calibrate
 from minite.checkpoint.packed import (
@@ -23,11 +22,8 @@ from minite.checkpoint.packed import (
     quantized_items,
     stored_tensors,
 )
-from minite.checkpoint.sources import Source
 from minite.data.examples import DataOptions
-from minite.errors import InputError
 from minite.model import files, parameter_shapes
-from minite.model.checkpoint import Checkpoint, Shapes
 from minite.model.layouts import (
     MODELOPT,
     NOTES_FILE,
@@ -38,7 +34,11 @@ from minite.model.layouts import (
     layer_of,
     stored_layers,
 )
-from minite.recipe import Recipe, RecipeLike
+from minite.model.reader import Checkpoint, Shapes
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.runs.sources import Source
+from minite.support.atomic import replacing
+from minite.support.errors import InputError
 
 _TOKENIZER_FILES = (
     *("tokenizer*", "chat_template.*", "special_tokens_map.json", "added_tokens.json"),

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from minite._native import ops
-from minite.errors import InputError, suggest
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     LAYOUTS,
@@ -18,9 +17,10 @@ from minite.model.layouts import (
     layer_of,
     split_layers,
 )
-from minite.packing import whole
-from minite.quantization import quantize
-from minite.recipe import Recipe, RecipeLike
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.quant.staleness import whole
+from minite.quant.tensors import quantize
+from minite.support.errors import InputError, suggest
 
 FORMATS = (*LAYOUTS, "bf16")
 

@@ -11,9 +11,7 @@ from torch import Tensor
 from minite.checkpoint.behaviour import compare_behaviour
 from minite.checkpoint.causes import Fault, likely_cause, relative_error, resembles
 from minite.checkpoint.packed import quantized_items
-from minite.checkpoint.sources import Source
 from minite.model import parameter_shapes
-from minite.model.checkpoint import MISSING, Checkpoint, TensorError
 from minite.model.files import EMBEDDINGS, HEAD
 from minite.model.layouts import (
     BLOCK_SCALES,
@@ -26,7 +24,9 @@ from minite.model.layouts import (
     split_layers,
     stored_layers,
 )
-from minite.recipe import Recipe
+from minite.model.reader import MISSING, Checkpoint, TensorError
+from minite.quant.recipe import Recipe
+from minite.runs.sources import Source
 
 _PLAIN = Recipe.named("bf16")
 

@@ -17,7 +17,7 @@ from minite.cli import (
     evaluate,
     export,
     gap,
-    levers,
+    ptq,
     recipes,
     report,
     train,
@@ -38,8 +38,8 @@ app.command()(report.report)
 app.command()(export.export)
 app.command()(export.verify)
 app.command("eval")(evaluate.evaluate)
-app.command()(levers.sensitivity)
-app.command()(levers.distill)
+app.command()(ptq.sensitivity)
+app.command()(ptq.distill)
 app.command()(bench.bench)
 app.command()(bench.profile)
 app.command()(doctor.doctor)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from minite.cli.common import Json, print_json, print_table
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 SamplerKey = Annotated[str | None, typer.Option(help="The field with the sampler's log-probs.")]
 _ENDINGS = (".pt", ".jsonl", ".json", ".gz", ".parquet", ".safetensors")

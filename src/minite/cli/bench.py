@@ -52,9 +52,9 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time kernels, sampling, updates or whole steps against the fastest BF16."""
-    from minite.bench.race import describe_failure
     from minite.bench.suites import select
     from minite.bench.workbench import Workbench
+    from minite.support.race import describe_failure
 
     workbench = Workbench.create(
         shape,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from minite.data.json_values import json_safe
+from minite.support.json_values import json_safe
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if there is one.")]

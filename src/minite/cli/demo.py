@@ -9,7 +9,7 @@ import typer
 from minite.cli.common import Json, print_json
 from minite.cli.train import run_training
 from minite.demo import HELD_OUT, SETTINGS, arithmetic_problems
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 
 def demo(

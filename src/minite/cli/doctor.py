@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from minite.cli.common import Device, Json, print_json, print_table
 from minite.cli.plan import print_plan
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 
 def doctor(
@@ -46,7 +46,7 @@ def doctor(
     from minite._native import resolve_device
     from minite.doctor.checks import check_recipe
     from minite.doctor.machine import describe_backends, describe_machine
-    from minite.recipe import Recipe
+    from minite.quant.recipe import Recipe
 
     recipes = [Recipe.resolve(text) for text in recipe or Recipe.names()]
     place = resolve_device(device)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from minite.cli.common import ChatTemplate, Device, Json, print_json, print_table
-from minite.errors import InputError, suggest
+from minite.support.errors import InputError, suggest
 
 _TASKS = ("math", "lambada", "kl")
 _EACH = "One for all sets, or one for each."
@@ -65,14 +65,14 @@ def evaluate(
         "chat_template_args": _json_object(chat_template_args),
     }
 
-    from minite.checkpoint.sources import Source
     from minite.data.examples import DataOptions
     from minite.data.prompts import load_tokenizer
     from minite.evaluation import scores, tasks
     from minite.evaluation.errors import error_table
     from minite.model.files import find_folder, read_config
-    from minite.recipe import Recipe
+    from minite.quant.recipe import Recipe
     from minite.rewards import Reward
+    from minite.runs.sources import Source
 
     source = Source.find(model)
     chosen = Recipe.resolve(recipe) if recipe else source.recipe

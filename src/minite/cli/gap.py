@@ -11,7 +11,7 @@ from typer import Option
 
 from minite.cli.analyze import SamplerKey, print_figures
 from minite.cli.common import ChatTemplate, Device, Json, PromptKey, print_json, print_table
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 
 def gap(
@@ -61,13 +61,14 @@ def gap(
             "--sampler-model, --align or --transformers"
         )
 
-    from minite.checkpoint.sources import Source
     from minite.data.examples import DataOptions, load_examples
     from minite.diagnosis.analysis import analyze
-    from minite.diagnosis.gap import Workload, rescore
+    from minite.diagnosis.gap import rescore
     from minite.diagnosis.responses import read_tokens
     from minite.model import Model
-    from minite.recipe import Recipe
+    from minite.quant.recipe import Recipe
+    from minite.rollout.workload import Workload
+    from minite.runs.sources import Source
 
     learner_side, sampler_side = (
         Recipe.resolve(r) if r else None for r in (recipe, sampler_recipe)

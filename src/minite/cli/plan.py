@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from minite.cli.common import print_json, print_table
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 
 def print_plan(
@@ -15,8 +15,8 @@ def print_plan(
     """Takes the words that `minite train` would. Returns whether the run fits."""
     import torch
 
-    from minite.doctor.plan import GIB, PROMPT_TOKENS, make_plan
     from minite.training.config import TrainConfig
+    from minite.training.memory_plan import GIB, PROMPT_TOKENS, make_plan
 
     if memory_gib is None:
         if not torch.cuda.is_available():

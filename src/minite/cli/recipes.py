@@ -19,7 +19,7 @@ def recipes(
     json: Json = False,
 ) -> None:
     """List recipes, and say of each whether it guarantees zero gap."""
-    from minite.recipe import Recipe
+    from minite.quant.recipe import Recipe
 
     found = {name: Recipe.resolve(name) for name in chosen or Recipe.names()}
     if json:

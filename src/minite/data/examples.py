@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from minite.data.hub import is_dataset, read_dataset
 from minite.data.numbers import plain_number
-from minite.data.records import Row, fold, read_records
-from minite.data.text import require_file
-from minite.errors import InputError, suggest
+from minite.data.records import Row, read_records
+from minite.support.errors import InputError, suggest
+from minite.support.text import fold, require_file
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "final_answer", "answer", "ground_truth")

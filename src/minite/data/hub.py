@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from minite.data.records import Located
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt", ".gz")

@@ -2,7 +2,7 @@
 
 import re
 
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 _WHOLE = re.compile(r"(-?\d+)\.0")
 _SPACED = re.compile(r"-?\d{1,3}([\xa0\u202f]\d{3})+([.,]\d+)?")

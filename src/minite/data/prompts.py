@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from minite.data.examples import DataOptions, Example, Messages
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 # More than any chat template puts around one message.
 _MARKUP_TOKENS = 32

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from minite.data.text import open_bytes, open_text
-from minite.errors import InputError
+from minite.support.errors import InputError
+from minite.support.text import fold, open_bytes, open_text
 
 # Where a record is, as "line 7" or "record 7", and the record.
 Located = tuple[str, dict[str, Any]]
@@ -27,11 +27,6 @@ class Row(dict[str, Any]):
     """A table's record, in which every value is text."""
 
     delimiter = ","
-
-
-def fold(name: str) -> str:
-    """The form in which column names are compared."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def read_records(

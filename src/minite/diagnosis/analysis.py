@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minite.diagnosis.histogram import gap_histogram
 from minite.diagnosis.responses import Response
-from minite.errors import InputError
 from minite.objective import (
     LossOptions,
     gap_statistics,
@@ -17,6 +15,8 @@ from minite.objective import (
     policy_loss,
     token_weights,
 )
+from minite.runs.histogram import gap_histogram
+from minite.support.errors import InputError
 
 CORRECTIONS = {name: LossOptions(name) for name in ("tis", "icepop", "masked_is", "triage")}
 

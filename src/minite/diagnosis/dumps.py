@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from minite.data.records import Located, fold, read_records
-from minite.data.text import require_file
-from minite.errors import InputError
+from minite.data.records import Located, read_records
+from minite.support.errors import InputError
+from minite.support.text import fold, require_file
 
 _PARQUET_BATCH_ROWS = 128
 

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from minite.diagnosis.gap import Workload
 from minite.diagnosis.transformers_learner import TransformersLearner
-from minite.errors import InputError
 from minite.model import Model
-from minite.recipe import Recipe
-from minite.training.batches import Rollout
+from minite.quant.recipe import Recipe
+from minite.rollout.batches import Rollout
+from minite.rollout.workload import Workload
+from minite.support.errors import InputError
 
 
 def climb(model: Model, workload: Workload) -> Iterator[dict[str, Any]]:

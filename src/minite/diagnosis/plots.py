@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from minite.diagnosis.histogram import SIZE_EDGES, ZERO_BIN
+from minite.runs.histogram import SIZE_EDGES, ZERO_BIN
 
 _PANELS = {
     "reward": "Reward (dots: validation)",

@@ -10,10 +10,10 @@ import jinja2
 import numpy as np
 
 from minite.diagnosis import plots
-from minite.errors import InputError
-from minite.training.folder import RunFolder
+from minite.runs.folder import RunFolder
+from minite.support.errors import InputError
+from minite.support.settings import flatten
 from minite.training.monitor import Monitor
-from minite.training.settings import flatten
 
 _SAMPLED_STEPS = 4
 _STRONGEST_COLOUR_AT = 1.0

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minite.data.records import fold
 from minite.diagnosis.dumps import read_dump
-from minite.errors import InputError
+from minite.support.errors import InputError
+from minite.support.text import fold
 
 # Ours first, then slime's, verl's and TRL's.
 LEARNER = ("learner_log_probs", "old_log_probs", "old_log_prob", "old_per_token_logps", "log_probs")

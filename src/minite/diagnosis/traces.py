@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from minite.diagnosis.transformers_learner import TransformersLearner
+from minite.engine.sampler import Sampler
 from minite.model import Model
-from minite.sampler import Sampler
 
 # By operation, in the order that they run, and then by position.
 Trace = dict[str, dict[int, Tensor]]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import minite
-from minite.recipe import Recipe
+from minite.nn import convert
+from minite.quant.recipe import Recipe
 
 
 class TransformersLearner:
@@ -27,7 +27,7 @@ class TransformersLearner:
         return cls(module.to(device))
 
     def convert(self, recipe: Recipe) -> "TransformersLearner":
-        minite.convert(self.module, recipe)
+        convert(self.module, recipe)
         return self
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from minite._native import resolve_device
 from minite.distributed.ranks import Ranks
 from minite.distributed.watchdog import SILENCE_SECONDS, Watchdog
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 # Ranks may wait for the longest answers of another. Finding dead ones is the watchdog's job.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)

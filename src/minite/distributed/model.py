@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from minite.distributed.packing import pack_block
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
+from minite.distributed.sync import pack_block
 from minite.model import Model, ModelConfig
 from minite.model.modules import fetch
 from minite.model.weights import has_room
-from minite.recipe import RecipeLike
+from minite.quant.recipe import RecipeLike
 
 # The backward pass multiplies by the BF16 rounding of the masters, so that is all it gathers.
 _PRECISION = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from minite._native import ops
+from minite.engine.sampler import Sampler
 from minite.model import Model
-from minite.recipe import Recipe
-from minite.sampler import Sampler
+from minite.quant.recipe import Recipe
 
 # Two right sums of the same products differ by a rounding to BF16 at most.
 VALUE_TOLERANCE = 2.0**-8

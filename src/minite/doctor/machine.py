@@ -4,13 +4,13 @@ import platform
 
 import torch
 
-import minite
 from minite._native import ops
+from minite.support.build import VERSION
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
     facts = {
-        "minite": minite.__version__,
+        "minite": VERSION,
         "python": platform.python_version(),
         "torch": torch.__version__,
         "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",

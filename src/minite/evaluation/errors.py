@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from minite.checkpoint.export import export
-from minite.diagnosis.gap import Workload
-from minite.errors import InputError
-from minite.evaluation.divergence import Text, divergence, logits_of
 from minite.evaluation.scores import accuracies, calibration_prompts, load_for
 from minite.evaluation.tasks import EvalSet
 from minite.model import Model
-from minite.model.checkpoint import Checkpoint
-from minite.recipe import Recipe
+from minite.model.divergence import Text, divergence, logits_of
+from minite.model.reader import Checkpoint
+from minite.quant.recipe import Recipe
+from minite.rollout.workload import Workload
+from minite.support.errors import InputError
 
 _KL_ITEMS = 32
 _GAP_PROMPTS = 16

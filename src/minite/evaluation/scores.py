@@ -5,11 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from minite.evaluation.divergence import divergence, logits_of
 from minite.evaluation.intervals import interval_of_mean
 from minite.evaluation.tasks import EvalSet
 from minite.model import Model
-from minite.recipe import RecipeLike
+from minite.model.divergence import divergence, logits_of
+from minite.quant.recipe import RecipeLike
 
 _CALIBRATION_PROMPTS = 64
 

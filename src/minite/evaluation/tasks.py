@@ -9,12 +9,12 @@ import torch
 
 from minite.data.examples import DataOptions, Example, load_examples
 from minite.data.prompts import Prompts
-from minite.errors import InputError
-from minite.evaluation.divergence import Text, logits_of
+from minite.engine.sampler import Sampler
 from minite.evaluation.intervals import accuracy_interval
 from minite.model import Model
+from minite.model.divergence import Text, logits_of
 from minite.rewards import Answer, Reward
-from minite.sampler import Sampler
+from minite.support.errors import InputError
 
 INSTRUCTION = "Work step by step, and end with the final answer in \\boxed{}."
 

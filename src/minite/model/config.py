@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from minite.errors import InputError, suggest
 from minite.model.rope import Rope
+from minite.support.errors import InputError, suggest
 
 # For each family, transformers' values for keys that a config may leave out.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 
 def route_lengths(prompts: list[list[int]], responses: list[list[int]]) -> list[int]:

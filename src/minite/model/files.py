@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from minite.errors import InputError
 from minite.model.config import ModelConfig
 from minite.model.layouts import unfuse
+from minite.support.errors import InputError
 
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from minite._native import classes, resolve_device
-from minite.errors import InputError
 from minite.model import files
-from minite.model.checkpoint import Checkpoint
 from minite.model.config import ModelConfig
 from minite.model.experts import RoutingTally, join_routes, route_lengths
 from minite.model.prepacked import fit_recipe, load_codes
+from minite.model.reader import Checkpoint
 from minite.model.weights import Weights
-from minite.recipe import Recipe, RecipeLike
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.support.errors import InputError
 
 TokenLists = Iterable[Iterable[int]]
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minite.model.checkpoint import Checkpoint, Shapes
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     PackedWeight,
@@ -17,7 +16,8 @@ from minite.model.layouts import (
     layer_of,
     stored_layers,
 )
-from minite.recipe import Recipe
+from minite.model.reader import Checkpoint, Shapes
+from minite.quant.recipe import Recipe
 
 # For each valid byte of a stored block scale: whether `fp8_exact` allows it, once narrowed again.
 _NARROWED = e4m3_values(torch.arange(0x7F, dtype=torch.uint8)) / FP8_EXACT_WIDENING

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 # Types whose frequencies follow the sequence's length cannot give a token the same bits throughout.
 _KINDS = ("default", "linear", "llama3", "yarn")

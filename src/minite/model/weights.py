@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from minite._native import classes, ops, resolve_device
-from minite.errors import InputError
 from minite.model import files
 from minite.model.config import ModelConfig
 from minite.model.modules import DecoderLayer, fetch, register
-from minite.packing import PackedModule, whole
-from minite.recipe import Recipe, RecipeLike, check_backward
+from minite.quant.recipe import Recipe, RecipeLike, check_backward
+from minite.quant.staleness import PackedModule, whole
+from minite.support.errors import InputError
 
 
 class Weights(PackedModule):

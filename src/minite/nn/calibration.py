@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from minite.errors import InputError, suggest
 from minite.nn.layer import Layer
 from minite.nn.projection import Projection
+from minite.support.errors import InputError, suggest
 
 
 @contextmanager

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from minite._native import ops
-from minite.errors import InputError
 from minite.nn.grouped import Experts
 from minite.nn.layer import Layer
 from minite.nn.linear import Linear
 from minite.nn.projection import BLOCK, padded_shape
-from minite.packing import PackedModule
-from minite.recipe import Recipe, RecipeLike
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.quant.staleness import PackedModule
+from minite.support.errors import InputError
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from minite.errors import InputError
 from minite.nn.layer import Layer, as_rows, like_input
 from minite.nn.operators import project, sort_rows, weighted_sum
 from minite.nn.projection import BLOCK, Projection
-from minite.packing import whole
-from minite.recipe import Recipe, RecipeLike
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.quant.staleness import whole
+from minite.support.errors import InputError
 
 
 class _GroupedLayer(Layer):

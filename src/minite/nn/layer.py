@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minite.errors import InputError
 from minite.nn.projection import Projection
-from minite.packing import PackedModule, fingerprint, sharded_steps
+from minite.quant.staleness import PackedModule, fingerprint, sharded_steps
+from minite.support.errors import InputError
 
 
 class Layer(PackedModule):

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minite.errors import InputError
 from minite.nn.layer import Layer, as_rows, like_input
 from minite.nn.operators import project
 from minite.nn.projection import BLOCK, Projection
-from minite.packing import whole
-from minite.recipe import Recipe, RecipeLike
+from minite.quant.recipe import Recipe, RecipeLike
+from minite.quant.staleness import whole
+from minite.support.errors import InputError
 
 
 class Linear(Layer, nn.Linear):

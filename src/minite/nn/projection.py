@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from minite._native import classes, ops
-from minite.errors import InputError
-from minite.recipe import check_backward
+from minite.quant.recipe import check_backward
+from minite.support.errors import InputError
 
 BLOCK = 16
 # x, a norm's gain, and a grouped layer's offsets and sources.

@@ -11,9 +11,9 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self
 
-from minite.errors import InputError
 from minite.rewards.answers import Answer
 from minite.rewards.functions import BUILT_IN
+from minite.support.errors import InputError
 
 __all__ = ["BUILT_IN", "Answer", "Reward"]
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from minite.errors import InputError
 from minite.rewards.answers import Answer
+from minite.support.errors import InputError
 
 Function = Callable[..., Any]
 Scorer = Callable[[list[Answer]], Any]

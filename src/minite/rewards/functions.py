@@ -10,10 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from minite.data.text import require_file
-from minite.errors import InputError, suggest
 from minite.rewards.answers import Answer
 from minite.rewards.conventions import Function, adapt, is_list
+from minite.support.errors import InputError, suggest
+from minite.support.text import require_file
 
 BUILT_IN = ("math", "exact")
 

@@ -9,8 +9,8 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from minite.errors import InputError
 from minite.rewards.functions import CheckedFunction
+from minite.support.errors import InputError
 
 MATH_MEMORY_BYTES = 2 << 30
 

@@ -1,53 +1,11 @@
-"""Sampled responses, and how they are cut into micro-batches."""
+"""One forward and backward pass's worth of rollouts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-
-@dataclass(frozen=True, eq=False)
-class Rollout:
-    """One response as the sampler drew it: token ids, never text tokenised again."""
-
-    prompt: Sequence[int]
-    tokens: Sequence[int]
-    sampler_log_probs: Tensor | Sequence[float]
-    advantage: float = 0.0
-    routes: Tensor | None = None
-    """The sampler's experts, for the learner to replay."""
-
-
-def split_by_tokens(rollouts: Sequence[Rollout], max_tokens: int) -> list[list[Rollout]]:
-    """Packs rollouts into micro-batches of at most `max_tokens`, but at least one rollout.
-
-    The model computes a prompt once for all its responses in a micro-batch. So a prompt counts
-    once, and its group is cut only if it is too large for one micro-batch.
-    """
-    groups: dict[tuple[int, ...], list[Rollout]] = {}
-    for rollout in rollouts:
-        groups.setdefault(tuple(rollout.prompt), []).append(rollout)
-
-    pieces: list[tuple[int, list[Rollout]]] = []
-    for prompt, group in groups.items():
-        shared = len(prompt) - 1  # Its last token is a row of each response, whose own last is not.
-        for size, piece in _pack([(len(r.tokens), [r]) for r in group], max_tokens - shared):
-            pieces.append((shared + size, piece))
-    return [batch for _, batch in _pack(pieces, max_tokens)]
-
-
-def _pack(items: list[tuple[int, list[Rollout]]], room: int) -> list[tuple[int, list[Rollout]]]:
-    """First fit, largest first."""
-    bins: list[tuple[int, list[Rollout]]] = []
-    for size, members in sorted(items, key=lambda item: -item[0]):
-        for index, (used, held) in enumerate(bins):
-            if used + size <= room:
-                bins[index] = (used + size, held + members)
-                break
-        else:
-            bins.append((size, members))
-    return bins
+from minite.rollout.batches import Rollout
 
 
 class MicroBatch:

@@ -10,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minite.atomic import discard
-from minite.distributed.folder import replacing_together
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
-from minite.errors import InputError
-from minite.training.folder import RunFolder, read_versioned, write_versioned
+from minite.runs.folder import RunFolder, read_versioned, write_versioned
+from minite.runs.shared_folder import replacing_together
+from minite.support.atomic import discard
+from minite.support.errors import InputError
 from minite.training.learner import Learner
 
 # A shard passes through host memory whole.
@@ -96,9 +96,9 @@ def _load_tensors(missing: dict[str, Tensor], folder: Path, ranks: Ranks) -> Non
 
 
 def _distributed() -> Any:
-    from minite.distributed import checkpoints  # slow to import, and one process rarely needs it
+    from minite.runs import sharded_state  # slow to import, and one process rarely needs it
 
-    return checkpoints
+    return sharded_state
 
 
 def _tensors(learner: Learner) -> dict[str, Tensor]:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from minite.data.examples import DataOptions
-from minite.errors import InputError
 from minite.objective import LossOptions
-from minite.recipe import Recipe
-from minite.training.optimizer import OptimOptions
-from minite.training.settings import load_settings
+from minite.optim import OptimOptions
+from minite.quant.recipe import Recipe
+from minite.support.errors import InputError
+from minite.support.settings import load_settings
 
 
 @dataclass(frozen=True)

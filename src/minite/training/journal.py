@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
-from minite.data.json_values import json_safe
 from minite.data.prompts import Prompts
-from minite.diagnosis.histogram import gap_histogram
-from minite.training.batches import Rollout
+from minite.rollout.batches import Rollout
+from minite.runs.folder import RunFolder
+from minite.runs.histogram import gap_histogram
+from minite.support.json_values import json_safe
 from minite.training.config import TrainConfig
-from minite.training.folder import RunFolder
 from minite.training.monitor import Monitor
 from minite.training.rollouts import Experience
 from minite.training.trackers import Track

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minite.distributed.balance import count_tokens
 from minite.distributed.ranks import Ranks
 from minite.objective import LossOptions, gap_statistics, kl_penalty, loss_normalizers, policy_loss
-from minite.training.batches import MicroBatch, Rollout
-from minite.training.clock import timed
+from minite.optim import ClippedAdamW, OptimOptions
+from minite.rollout.batches import Rollout
+from minite.support.clock import timed
+from minite.training.balance import count_tokens
+from minite.training.batches import MicroBatch
 from minite.training.heap import keep_freed_memory
-from minite.training.optimizer import ClippedAdamW, OptimOptions
 from minite.training.schedule import Round, Schedule, rounds_of, schedule_gated
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from minite.distributed.launch import join_ranks
-from minite.errors import InputError
+from minite.support.errors import InputError
 from minite.training.config import TrainConfig
 from minite.training.run import Run, open_run
 from minite.training.signals import Stopped, StopSignals

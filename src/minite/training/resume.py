@@ -5,10 +5,10 @@ from dataclasses import asdict
 from fnmatch import fnmatch
 from typing import Any
 
-from minite.errors import InputError
-from minite.recipe import Recipe
+from minite.quant.recipe import Recipe
+from minite.support.errors import InputError
+from minite.support.settings import flatten
 from minite.training.config import TrainConfig
-from minite.training.settings import flatten
 
 # These leave the task and the objective as they were. The data's own keys are here because its
 # fingerprint covers them.

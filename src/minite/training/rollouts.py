@@ -10,11 +10,11 @@ import torch
 from minite.data.order import example_at
 from minite.data.prompts import Prompts
 from minite.distributed.ranks import Ranks
+from minite.engine.sampler import Completion, Sampler
 from minite.objective import group_advantages
 from minite.rewards import Answer, Reward
-from minite.sampler import Completion, Sampler
-from minite.training.batches import Rollout
-from minite.training.clock import timed
+from minite.rollout.batches import Rollout
+from minite.support.clock import timed
 from minite.training.config import TrainConfig
 
 # Dynamic sampling drops a group whose rewards spread less than this.

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from minite.checkpoint.sources import Source
 from minite.data.examples import Example, fingerprint, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
-from minite.distributed.folder import FollowedFolder, check_shared, replacing_together
 from minite.distributed.ranks import Ranks
-from minite.doctor.plan import make_plan
-from minite.errors import InputError
+from minite.engine.sampler import Sampler
 from minite.model import Model, files
 from minite.rewards import BUILT_IN, Answer, Reward
-from minite.sampler import Sampler
+from minite.runs.folder import RunFolder
+from minite.runs.shared_folder import FollowedFolder, check_shared, replacing_together
+from minite.runs.sources import Source
+from minite.support.clock import timed
+from minite.support.errors import InputError
+from minite.support.settings import flatten
 from minite.training import trackers
 from minite.training.checkpoints import Progress, find_checkpoints, load_checkpoint, save_checkpoint
-from minite.training.clock import timed
 from minite.training.codes import CodeWatch
 from minite.training.config import TrainConfig
-from minite.training.folder import RunFolder
 from minite.training.journal import Journal
 from minite.training.learner import Learner
+from minite.training.memory_plan import make_plan
 from minite.training.resume import check_resumable, describe_run
 from minite.training.rollouts import Collector
-from minite.training.settings import flatten
 
 _CALIBRATION_PROMPTS = 64
 

@@ -8,8 +8,8 @@ has no other term, as its gradient can be rescaled afterwards.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from minite.distributed.balance import count_tokens, deal
-from minite.training.batches import Rollout
+from minite.rollout.batches import Rollout
+from minite.training.balance import count_tokens, deal
 
 Round = Sequence[Sequence[Rollout]]
 """The micro-batches that run together, one for each rank. Some may be empty."""

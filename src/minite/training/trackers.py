@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from minite.errors import InputError
+from minite.support.errors import InputError
 
 Track = Callable[[int, dict[str, float]], None]
 

@@ -1,0 +1,1 @@
+"""What the sampler hands to rewards, the learner and the tools."""

@@ -1,0 +1,1 @@
+"""Errors, atomic files, text, settings and clocks: nothing here knows of models."""

@@ -1,0 +1,176 @@
+"""The memory of each rank and the bytes between ranks, calculated before a run starts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minite.model import ModelConfig
+from minite.model.weights import ample_memory
+from minite.quant.recipe import Recipe
+from minite.training.config import TrainConfig
+
+GIB = 2**30
+PROMPT_TOKENS = 256
+"""Assumed where the data has not been read."""
+
+_PACKED_BYTES = 9 / 16
+_CACHE_BYTES = {"bf16": 2, "fp8": 1, "nvfp4": _PACKED_BYTES}
+_MAX_LOGITS = 640_000_000  # that the head holds at once on a GPU
+# The CUDA context, libraries' workspaces and what the allocator cannot reuse.
+_RESERVE_BYTES, _RESERVE_SHARE = GIB, 0.03
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes. Memory is that of one rank, and a collective counts as the whole that it assembles."""
+
+    resident: dict[str, int]
+    update: dict[str, int]
+    """Beside `resident`, during the update."""
+    cache: int
+    """Beside `resident`, to sample all of a rank's answers at their full length at once."""
+    least_cache: int
+    """For one answer at a time. The sampler makes do with anything in between."""
+    traffic: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def update_peak(self) -> int:
+        return sum(self.resident.values()) + sum(self.update.values())
+
+    @property
+    def needed(self) -> int:
+        """The least memory that a device must have."""
+        peak = max(self.update_peak, sum(self.resident.values()) + self.least_cache)
+        return round(peak * (1 + _RESERVE_SHARE)) + _RESERVE_BYTES
+
+    def shortfall(self, memory: float) -> str:
+        """Empty if the run fits a device of `memory` bytes, and otherwise what to tell the user."""
+        if self.needed <= memory:
+            return ""
+        return (
+            f"each rank needs about {self.needed / GIB:.1f} GiB, but has {memory / GIB:.1f}. "
+            "Set model.recompute=true or optim.offload=true, lower micro_batch_tokens, or use more "
+            "GPUs."
+        )
+
+
+def make_plan(
+    config: TrainConfig,
+    model: ModelConfig,
+    memory: float,
+    ranks: int = 1,
+    sharded: bool | None = None,
+    prompt_tokens: int = PROMPT_TOKENS,
+) -> Plan:
+    """For `ranks` devices of `memory` bytes. By default, one runs without torchrun."""
+    sharded = ranks > 1 if sharded is None else sharded
+    recipe, sampler_recipe = config.recipes()
+    recipes = [recipe] if sampler_recipe == recipe else [recipe, sampler_recipe]
+    layers = [list(_weights(model, index)) for index in range(model.num_layers)]
+    weights = [weight for layer in layers for weight in layer]
+    table = model.vocab_size * model.hidden_size
+    ends = table * (1 if model.tied else 2) + model.hidden_size
+    layer = max(sum(weight.size for weight in layer) for layer in layers)
+    total = ends + sum(weight.size for weight in weights)
+    stores = [_store_bytes(weights, each, ends) for each in recipes]
+    is_ample = memory >= ample_memory(total, ranks)
+    resident = {
+        "masters": 4 * total / ranks,
+        "optimizer": 0 if config.optim.offload else 8 * total / ranks,
+        "packed_store": sum(map(sum, stores)) + (sum(stores[0]) if config.kl_weight else 0),
+        "backward_copies": 0 if sharded else sum(_copies(weights, r, is_ample) for r in recipes),
+    }
+
+    options = config.rollout
+    prompts = math.ceil(options.prompts / ranks)
+    longest = prompt_tokens + options.max_new_tokens
+    tokens = prompts * (prompt_tokens + options.n * options.max_new_tokens)
+    step_tokens = math.ceil(tokens / config.updates_per_rollout)
+    batch_tokens = max(min(config.micro_batch_tokens, step_tokens), longest)
+    sums_once = memory >= ample_memory(total, 1)
+    update = {
+        "gradients": 4 * total / (1 if sums_once else ranks),
+        "activations": _activation_bytes(model, batch_tokens, config.model.recompute, is_ample),
+        # Whole parameters in BF16 and whole gradients in FP32: the embeddings' and the head's
+        # throughout, and two layers' with the buffers of their collectives.
+        "fsdp_buffers": 6 * ends + 18 * layer if sharded else 0,
+    }
+    passes = config.updates_per_rollout * math.ceil(step_tokens / batch_tokens)
+    syncs = stores + stores[:1] * (config.updates_per_rollout - 1)
+    traffic = {
+        "sync_packed": sum(packed for packed, _ in syncs),
+        "sync_bf16": sum(plain for _, plain in syncs),
+        "fsdp_gather": passes * 2 * (total - ends),
+        "fsdp_reduce": (config.updates_per_rollout if sums_once else passes) * 4 * total,
+    }
+    per_token = 2 * model.num_layers * model.num_kv_heads * model.head_dim
+    per_token = round(per_token * _CACHE_BYTES[sampler_recipe.kv_cache])
+    cache_tokens = min(tokens, options.max_batch * longest)
+    return Plan(
+        _rounded(resident),
+        _rounded(update),
+        per_token * (options.cache_tokens or cache_tokens),
+        per_token * (options.cache_tokens or longest),
+        _rounded(traffic) if ranks > 1 else {},
+    )
+
+
+class _Weight(NamedTuple):
+    name: str
+    """Of the layer whose policy it follows; empty for one that is always BF16."""
+    size: int
+
+
+def _weights(model: ModelConfig, index: int) -> Iterator[_Weight]:
+    layer, hidden = f"model.layers.{index}", model.hidden_size
+    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
+    yield _Weight("", 2 * hidden + 2 * model.head_dim * model.qk_norm)
+    yield _Weight(f"{layer}.self_attn.q_proj", (queries + 2 * keys) * hidden)
+    yield _Weight(f"{layer}.self_attn.o_proj", queries * hidden)
+    if index in model.sparse_layers:
+        size = model.num_experts * model.expert_size * hidden
+        yield _Weight("", model.num_experts * hidden)
+        yield _Weight(f"{layer}.mlp.experts.gate_up_proj", 2 * size)
+        yield _Weight(f"{layer}.mlp.experts.down_proj", size)
+    else:
+        yield _Weight(f"{layer}.mlp.gate_proj", 2 * model.intermediate_size * hidden)
+        yield _Weight(f"{layer}.mlp.down_proj", model.intermediate_size * hidden)
+
+
+def _store_bytes(weights: list[_Weight], recipe: Recipe, ends: int) -> tuple[float, float]:
+    """In NVFP4, and in BF16."""
+    packed = sum(w.size for w in weights if w.name and _is_packed(recipe.policy_for(w.name)))
+    return packed * _PACKED_BYTES, 2 * (ends + sum(w.size for w in weights) - packed)
+
+
+def _copies(weights: list[_Weight], recipe: Recipe, is_ample: bool) -> int:
+    def width(policy: dict[str, str]) -> int:
+        optional = _is_packed(policy) and (is_ample or policy["backward"] == "dequantized")
+        return {"fp8": 1, "nvfp4": 2}.get(policy["backward"], 2 * optional)
+
+    return sum(w.size * width(recipe.policy_for(w.name)) for w in weights if w.name)
+
+
+def _is_packed(policy: dict[str, str]) -> bool:
+    return policy["weights"] == "nvfp4"
+
+
+def _activation_bytes(model: ModelConfig, tokens: int, recompute: bool, is_ample: bool) -> int:
+    """What the layers keep for the backward pass, and the most that one step of it adds."""
+    hidden, queries = model.hidden_size, model.num_heads * model.head_dim
+    attention = 4 * hidden + 3 * queries + 4 * model.num_kv_heads * model.head_dim
+    sparse_mlp = model.top_k * (3 * model.expert_size + hidden)
+    widths = [
+        attention + (sparse_mlp if index in model.sparse_layers else 3 * model.intermediate_size)
+        for index in range(model.num_layers)
+    ]
+    kept = (hidden + queries * is_ample) * model.num_layers if recompute else sum(widths)
+    in_a_layer = tokens * max(widths) * (1.5 if recompute else 0.5)
+    # Logits that fit one chunk are kept, beside their gradient.
+    in_the_head = min(2 * tokens * model.vocab_size, 2 * _MAX_LOGITS) + 6 * tokens * hidden
+    return round(2 * (tokens * kept + max(in_a_layer, in_the_head)))
+
+
+def _rounded(sizes: dict[str, float]) -> dict[str, int]:
+    return {name: round(size) for name, size in sizes.items()}

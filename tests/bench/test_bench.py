@@ -1,0 +1,115 @@
+"""`minite bench` and `minite profile`. No test here depends on how long anything takes."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from minite.bench import gemm, suites
+from minite.bench.rows import compare
+from minite.bench.trace import TraceReader, summarize
+from minite.cli import app
+from minite.support.errors import InputError
+from minite.support.race import Trial, race
+
+
+def run(device, *arguments):
+    options = ["--shape", "tiny", "--device", device, "--json"]
+    result = CliRunner().invoke(app, [*arguments, *options], catch_exceptions=False)
+    return result.exit_code, json.loads(result.stdout)
+
+
+def test_sides_run_in_turn_and_the_fastest_baseline_counts():
+    order = []
+
+    def side(name, *seconds):
+        times = iter(seconds)
+        return lambda: order.append(name) or Trial(next(times))
+
+    rivals = {"slow": side("slow", 9), "fast": side("fast", 4, 4, 5)}
+    (row,) = compare("case", *race({"ours": side("ours", 1, 3, 2)}, [rivals], repeats=3))
+    assert order == ["ours", "slow", "fast", "ours", "fast", "ours", "fast"]
+    assert (row.name, row.speedup, row.ours.spread) == ("case ours vs fast", 2, 1)
+
+
+def test_a_failing_side_keeps_the_others():
+    def broken():
+        raise RuntimeError("no such kernel")
+
+    sides = {"broken": broken, "sound": lambda: Trial(1)}
+    failed, sound = compare("case", *race(sides, [{"base": lambda: Trial(3)}], repeats=2))
+    assert failed.speedup is None and "no such kernel" in str(failed)
+    assert sound.speedup == 3
+
+
+def test_a_failing_size_keeps_the_others(monkeypatch):
+    def layer(bench, rows):
+        if rows == 1:
+            raise MemoryError
+        return gemm.layer(bench, rows)
+
+    monkeypatch.setitem(suites.SUITES["gemm"].forms, "ROWS", layer)
+    status, result = run("cpu", "bench", "gemm:1,2", "--repeats", "1")
+    assert (status, result["failures"]) == (1, {"gemm:1": "out of memory"})
+    assert result["rows"][0]["name"].startswith("gemm 2 ")
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "gemm:3",
+        "attention:2x70,2x70+1",
+        "sampler:2x5+4,2x70",
+        "learner:2x16",
+        "step:2x2x8+2-6",
+        "triage:2x2x8+2-6",
+    ],
+)
+def test_each_benchmark_gives_ratios(device, request_):
+    status, result = run(device, "bench", request_, "--repeats", "1")
+    assert status == 0 and result["rows"], result
+    for row in result["rows"]:
+        assert row["speedup"] == pytest.approx(row["baseline"] / row["ours"])
+        assert row["ours_details"].get("error", 0) < 0.2
+        assert row["ours_details"].get("gap_max_abs", 0) == 0
+
+
+def test_gemm_rows_follow_the_recipes_activation_scale(device):
+    recipes = ["nvfp4,rule=max", "nvfp4-tensor", "nvfp4,activation_outer=static"]
+    options = [word for recipe in recipes for word in ("--recipe", recipe)]
+    status, result = run(device, "bench", "gemm:3", "--repeats", "1", *options)
+    rows = [row for row in result["rows"] if "+quantising" in row["name"]]
+    errors = {row["ours_details"]["error"] for row in rows}
+    assert status == 0 and len(errors) == len(recipes) and max(errors) < 0.2
+
+
+@pytest.mark.parametrize("request_", ["gem", "gemm:0", "gemm:8x8", "step:1x2", "sampler:-1x4"])
+def test_a_bad_name_or_size_is_refused(request_):
+    with pytest.raises(InputError, match=r"Did you mean|a size for"):
+        suites.select(request_, on_gpu=False)
+
+
+def test_profile_accounts_for_a_step(device, tmp_path):
+    trace = tmp_path / "trace.json"
+    status, result = run(device, "profile", "step:2x2x8+2-6", "--trace", str(trace))
+    assert status == 0 and json.loads(trace.read_text(), strict=False)["traceEvents"]
+    assert {"gemm", "quantize", "attention", "head", "optimizer", "sync"} <= set(result["parts"])
+    assert set(result["parts"]["gemm"]["phases"]) == {"rollout", "forward", "backward"}
+
+
+def test_a_replayed_kernel_belongs_to_the_range_that_first_launched_it():
+    def event(kind, name, start, length, **args):
+        return {"ph": "X", "cat": kind, "name": name, "ts": start, "dur": length, "args": args}
+
+    work = TraceReader().read(
+        [
+            event("cpu_op", "minite::gemm", 0, 10),
+            event("cuda_runtime", "cudaLaunchKernel", 1, 1, correlation=1),
+            event("kernel", "multiply", 20, 30, correlation=1),
+            event("cuda_runtime", "cudaGraphLaunch", 15, 1, correlation=2),
+            event("kernel", "multiply", 40, 30, correlation=2),
+        ]
+    )
+    summary = summarize(work, seconds=80e-6, top=1)
+    assert summary["parts"]["gemm"]["seconds"] == pytest.approx(50e-6)
+    assert summary["idle"] == pytest.approx(30e-6)

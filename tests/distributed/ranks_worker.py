@@ -1,0 +1,121 @@
+"""One rank of the checks in test_distributed.py, which compare it with a process on its own."""
+
+import sys
+from unittest.mock import patch
+
+import torch
+
+from minite import LossOptions, Model, ModelConfig, Sampler
+from minite.distributed.launch import join_ranks
+from minite.distributed.model import ShardedModel
+from minite.optim import OptimOptions
+from minite.quant.staleness import whole
+from minite.rollout.batches import Rollout
+from minite.training.learner import Learner
+
+# No size divides by 16 times two or three ranks. With four experts, the third rank has none.
+DENSE = ModelConfig.named("tiny", intermediate_size=208, vocab_size=301, attention_bias=True)
+MOE = ModelConfig.named(
+    "tiny-moe",
+    num_experts=4,
+    moe_intermediate_size=48,
+    mlp_only_layers=[0],
+    tie_word_embeddings=False,
+)
+CASES = [
+    (DENSE, "nvfp4"),
+    (DENSE, "nvfp4,weight_block=2d,backward=dequantized,keep_bf16=o_proj"),
+    (DENSE, "nvfp4,weight_outer=row,rule=four_over_six,backward=fp8"),
+    (MOE, "nvfp4"),
+    (MOE, "nvfp4,weight_block=2d,backward=dequantized"),
+]
+PROMPTS = [[5, 6, 7], [9] * 20, [11, 12], [3]]
+
+
+def assert_same_store(ours, theirs):
+    for name, policy in theirs.packed().linear_layers().items():
+        if policy["weights"] == "nvfp4":
+            pairs = zip(
+                ours.packed().read_codes(name), theirs.packed().read_codes(name), strict=True
+            )
+            assert all(torch.equal(*pair) for pair in pairs), name
+
+
+def update(model, rollouts, ranks):
+    """The update's metrics, and its gradients as the optimiser met them."""
+    optim = OptimOptions(lr=1e-2, offload=True)
+    learner = Learner(model, optim, LossOptions("triage"), micro_batch_tokens=40, ranks=ranks)
+    gradients = {}
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: gradients.update({n: whole(p.grad).clone() for n, p in model.named_parameters()})
+    )
+    return learner.update(rollouts), gradients
+
+
+def check(config, recipe, ranks):
+    single = Model.from_config(config, recipe, ranks.device)
+    ranks.traffic.clear()
+    sharded = ShardedModel.on(ranks).from_config(config, recipe, ranks.device)
+    assert_same_store(sharded, single)
+    if recipe == "nvfp4" and config is DENSE:
+        assert ranks.traffic["sync_packed"] <= 0.3 * 2 * single.memory()["packed_elements"]
+
+    done = Sampler(sharded).generate(PROMPTS, 2, [1, 2, 30, 4, 9, 3, 5, 2], ignore_eos=True)
+    advantages = [1, -1, 0.5, -0.5, 0, 0, 2, -2]
+    rollouts = [
+        Rollout(PROMPTS[i // 2], answer.tokens, answer.log_probs, advantages[i])
+        for i, answer in enumerate(done)
+    ]
+    expected, expected_gradients = update(single, rollouts, None)
+    metrics, gradients = update(sharded, rollouts, ranks)
+    assert metrics["gap_max_abs"] == expected["gap_max_abs"] == 0
+    assert metrics["gap_tokens"] == 56
+    # The FP8 backward pass has a scale for each micro-batch, so its rounding follows the split.
+    tolerance = 0.1 if "fp8" in recipe else 0.01
+    assert abs(metrics["loss"] - expected["loss"]) < 1e-6
+    assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < tolerance
+    for name, wanted in expected_gradients.items():
+        if not name.endswith("k_proj.bias"):
+            assert (gradients[name] - wanted).norm() <= tolerance * wanted.norm(), name
+
+    def assert_synced(*_):
+        single.load_state_dict({name: whole(x) for name, x in sharded.state_dict().items()})
+        assert_same_store(sharded, single)
+
+    # Two steps, in each of which only one rank has work. The second must see the first.
+    sharded.sync()
+    learner = Learner(sharded, OptimOptions(lr=1e-2), updates_per_rollout=2, ranks=ranks)
+    learner.optimizer.register_step_pre_hook(assert_synced)
+    assert learner.update(rollouts[:2])["updated"] == 2
+    sharded.sync()
+    assert_synced()
+    with torch.no_grad():
+        scores = [model.log_probs(PROMPTS, PROMPTS) for model in (sharded, single)]
+    assert torch.equal(*map(torch.cat, scores))
+
+
+def check_gate(ranks, prompt_length):
+    """With a gap, passes in rounds on all ranks against one pass in one process."""
+    rollouts = [
+        Rollout([i // 3] * prompt_length, [i] * (5 + i), [-2.0] * (5 + i), i % 3 - 1.5)
+        for i in range(18)
+    ]
+    loss = LossOptions("triage", weight_low=1, repair_weight=20)
+    single = Learner(Model.from_config(DENSE, "nvfp4", ranks.device), loss=loss)
+    sharded = ShardedModel.on(ranks).from_config(DENSE, "nvfp4", ranks.device)
+    learner = Learner(sharded, loss=loss, micro_batch_tokens=prompt_length + 40, ranks=ranks)
+    expected, metrics = single.update(rollouts), learner.update(rollouts)
+    assert metrics["gated_share"] == expected["gated_share"] > 0
+    assert abs(metrics["loss"] / expected["loss"] - 1) < 1e-5
+    assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.01
+
+
+if __name__ == "__main__":
+    with join_ranks(sys.argv[1]) as ranks:
+        for prompt_length in (2, 100):
+            check_gate(ranks, prompt_length)
+        for config, recipe in CASES:
+            print(f"rank {ranks.rank}: {config.family}, {recipe}", file=sys.stderr, flush=True)
+            # Without room, gradients are summed in every pass.
+            with patch("minite.distributed.model.has_room", return_value="2d" not in recipe):
+                check(config, recipe, ranks)

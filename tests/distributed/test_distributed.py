@@ -1,0 +1,144 @@
+"""Runs of several processes, on this host's loopback."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from minite.distributed.watchdog import Watchdog
+from minite.rollout.batches import Rollout
+from minite.training.balance import count_tokens, deal
+
+LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def run_ranks(count, *arguments):
+    """Each rank's exit status and stderr. Unlike torchrun, it ends none when another fails."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
+    job |= LOCAL | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(count)
+    ]
+    try:
+        errors = [process.communicate(timeout=900)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], errors
+
+
+def read_log(folder, name):
+    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+
+
+def test_ranks_agree_with_one_process(device):
+    for count in [2, 3] if device == "cpu" else [1]:
+        statuses, errors = run_ranks(count, Path(__file__).with_name("ranks_worker.py"), device)
+        assert not any(statuses), "\n".join(errors)
+
+
+# `minite train`, in which one rank fails as it starts to sample from a given position.
+FAILING_RUN = """
+import os, signal, sys
+from minite.cli import main
+from minite.training.rollouts import Collector
+collect, (how, rank, position) = Collector.collect, sys.argv[1:4]
+def failing(self, at, *rest):
+    if (os.environ["RANK"], str(at)) == (rank, position):
+        if how == "raise":
+            raise ZeroDivisionError("on purpose")
+        os.kill(os.getpid(), getattr(signal, how))
+    return collect(self, at, *rest)
+Collector.collect = failing
+sys.argv[1:4] = ["train"]
+main()
+"""
+
+
+def test_a_run_survives_faults_and_changes_of_world_size(tiny_run, tmp_path, cli):
+    settings = [*tiny_run, "steps=5", "save_every=1", "log.samples=16"]
+    run, alone = tmp_path / "run", tmp_path / "alone"
+    assert cli("train", *settings, f"out={alone}")[0] == 0
+
+    statuses, errors = run_ranks(2, "-c", FAILING_RUN, "raise", 1, 4, *settings)
+    assert statuses == [1, 1], errors
+    assert "because rank 1 raised ZeroDivisionError: on purpose" in errors[0]
+    assert "Traceback" not in errors[0]
+    ours, theirs = (read_log(folder, "samples")[0]["samples"] for folder in (run, alone))
+    assert ours == theirs
+
+    statuses, errors = run_ranks(3, "-c", FAILING_RUN, "SIGKILL", 2, 8, *settings)
+    assert statuses == [1, 1, -signal.SIGKILL], errors
+    assert all("resumes from the last checkpoint" in error for error in errors[:2]), errors
+
+    assert cli("train", *settings, "steps=3")[0] == 0  # without torch.distributed
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [sys.executable, *torchrun, "-m", "minite", "train", *settings, "--json"],
+        env=os.environ | LOCAL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["steps"] == 5
+
+    metrics, expected = read_log(run, "metrics"), read_log(alone, "metrics")
+    assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5]
+    assert {line["gap_max_abs"] for line in metrics} == {0}
+    assert metrics[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.01)
+    assert {"time_idle_rank2", "tokens_rank2", "bytes_fsdp_reduce"} <= metrics[1].keys()
+    assert load_file(run / "model/model.safetensors").keys() == (
+        load_file(alone / "model/model.safetensors").keys()
+    )
+
+
+def test_a_silent_rank_is_named():
+    stopped, faults = threading.Event(), []
+
+    class Recording(Watchdog):
+        def stop(self, fault):
+            self.close()
+            faults.append(fault)
+            stopped.set()
+
+    Recording(dist.HashStore(), rank=0, size=2, silence=1.5)
+    assert stopped.wait(60)
+    assert "has been silent for 1.5 s" in faults[0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rollouts_are_dealt_once_each_and_evenly(seed):
+    draw = random.Random(seed)
+    ranks, limit = draw.choice([2, 3, 8]), draw.choice([100, 1000, 4000])
+    prompts = [[index] * draw.randint(1, 40) for index in range(draw.choice([0, 1, 5, 64]))]
+    rollouts = [
+        Rollout(prompt, [0] * draw.randint(1, 200), torch.zeros(0))
+        for prompt in prompts
+        for _ in range(8)
+    ]
+    dealt = deal(rollouts, limit, ranks)
+    batches = [batch for own in dealt for batch in own]
+    assert sorted(id(r) for batch in batches for r in batch) == sorted(map(id, rollouts))
+    assert len({len(own) for own in dealt}) == 1
+    assert all(len(batch) < 2 or count_tokens(batch) <= limit for batch in batches)
+    if len(prompts) == 64:
+        loads = [sum(map(count_tokens, own)) for own in dealt]
+        assert max(loads) <= 1.1 * min(loads)
