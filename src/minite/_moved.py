@@ -37,6 +37,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "recipe": ("quant.recipe",),
     "sampler": ("engine.sampler",),
     "tensor_statistics": ("diagnosis.tensor_statistics",),
+    "training.checkpoints": ("runs.checkpoints", "training.saving"),
     "training.clock": ("support.clock",),
     "training.folder": ("runs.folder",),
     "training.optimizer": ("optim",),

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
+from minite.runs import checkpoints
 from minite.runs.folder import RunFolder
 from minite.support.errors import InputError
-from minite.training import checkpoints
 from minite.training.config import TrainConfig
 from minite.training.learner import Learner
 from minite.training.loop import train
+from minite.training.models import Models
 from minite.training.rollouts import Collector
-from minite.training.run import Run
 
 
 def run(settings, *more):
@@ -144,13 +144,13 @@ def test_a_damaged_checkpoint_is_named(tiny_run, tmp_path):
 
 
 def test_memory_stays_flat_over_a_thousand_steps(tiny_run, monkeypatch):
-    resident, sync = [], Run.sync
+    resident, sync = [], Models.sync
 
     def measuring(self):
         resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
         return sync(self)
 
-    monkeypatch.setattr(Run, "sync", measuring)
+    monkeypatch.setattr(Models, "sync", measuring)
     run(tiny_run, "steps=1000", "save_every=50", "rollout.prompts=1", "optim.lr=1e-6")
     assert max(resident[-200:]) - max(resident[:400]) < 16 << 20  # The allocator's play.
 

@@ -30,29 +30,29 @@ def train(config: TrainConfig) -> dict[str, Any]:
         try:
             while run.progress.step < config.steps:
                 _step(run, signals)
-                run.save_if_due()
-            run.save()
+                run.saver.save_if_due()
+            run.saver.save()
             with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
-                run.evaluate_if_due()
+                run.validation.run_if_due(run.progress.step)
         except Stopped:
-            run.save()
+            run.saver.save()
             run.journal.say(f"stopped after step {run.progress.step}")
             raise
-        run.export_model()
+        run.saver.write_model()
         return run.journal.summary()
 
 
 def _step(run: Run, signals: StopSignals) -> None:
     try:
         with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
-            run.evaluate_if_due()
+            run.validation.run_if_due(run.progress.step)
             experience = run.collector.collect(run.progress.position, run.progress.step)
     except InputError:
-        run.save_after_fault()
+        run.saver.save_after_fault()
         raise
     with _fitting("the update", _TO_FIT_UPDATE):
         metrics = run.learner.update(experience.rollouts, run.journal.monitor.tail_threshold)
-        metrics |= run.sync()
+        metrics |= run.models.sync()
     run.progress.step += 1
     run.progress.position = experience.position
     run.journal.record_step(run.progress.step, experience, metrics, run.learner.gaps)

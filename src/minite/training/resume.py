@@ -1,11 +1,14 @@
 """What a run records about itself, and which of it may change when the run goes on."""
 
 import json
+import uuid
 from dataclasses import asdict
 from fnmatch import fnmatch
 from typing import Any
 
-from minite.quant.recipe import Recipe
+from minite.distributed.ranks import Ranks
+from minite.runs.checkpoints import find_checkpoints
+from minite.runs.folder import RunFolder
 from minite.support.errors import InputError
 from minite.support.settings import flatten
 from minite.training.config import TrainConfig
@@ -22,11 +25,30 @@ _MAY_CHANGE = (
 _MAPPINGS = ("data.chat_template_args.", "recipe.overrides.", "rollout.recipe.overrides.")
 
 
-def describe_run(
-    config: TrainConfig, recipe: Recipe, sampler_recipe: Recipe, data_hash: str
-) -> dict[str, Any]:
+def check_folder(
+    config: TrainConfig, folder: RunFolder, data_hash: str, ranks: Ranks
+) -> tuple[dict[str, Any], list[str]]:
+    """The manifest to write, and what to tell the user about the run that was there."""
+    description = describe_run(config, data_hash)
+    if any(other != description for other in ranks.gather(description)):
+        raise InputError("the ranks differ in their settings or data: give all hosts the same")
+    manifest = {"id": uuid.uuid4().hex, **description}
+    before, checkpoints = folder.read_manifest(), find_checkpoints(folder)
+    if before and checkpoints:
+        changes = [f"changed {change}" for change in check_resumable(before, manifest)]
+        return manifest | {"id": before["id"]}, [f"resuming from {checkpoints[-1]}", *changes]
+    if folder.model.exists():
+        raise InputError(
+            f"the run in {folder.path} has ended and kept no checkpoint to go on from. "
+            "Choose another out."
+        )
+    return manifest, [f"{folder.path} has no checkpoint: starting over"] if before else []
+
+
+def describe_run(config: TrainConfig, data_hash: str) -> dict[str, Any]:
     """Recipes are written out in full, since a name or a file may come to mean something else."""
     settings = asdict(config)
+    recipe, sampler_recipe = config.recipes()
     settings["recipe"], settings["rollout"]["recipe"] = recipe.to_dict(), sampler_recipe.to_dict()
     return json.loads(json.dumps({"config": settings, "data_hash": data_hash}))
 

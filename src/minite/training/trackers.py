@@ -1,12 +1,14 @@
 """Copies of the metrics for TensorBoard and Weights & Biases."""
 
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from minite.support.errors import InputError
+from minite.training.config import LogOptions
 
 Track = Callable[[int, dict[str, float]], None]
 
@@ -14,6 +16,18 @@ Track = Callable[[int, dict[str, float]], None]
 def require_wandb() -> None:
     if importlib.util.find_spec("wandb") is None:
         raise InputError("log.wandb is set, but Weights & Biases is missing: pip install wandb")
+
+
+def open_trackers(
+    log: LogOptions, folder: Path, manifest: dict[str, Any], step: int, resources: ExitStack
+) -> list[Track]:
+    """For a run that goes on after `step`."""
+    opening = [wandb(log.wandb, folder, manifest)] if log.wandb else []
+    if log.tensorboard and importlib.util.find_spec("tensorboardX"):
+        opening.append(tensorboard(folder / "tensorboard", step + 1 if step else 0))
+    elif log.tensorboard:
+        print("no TensorBoard log: tensorboardX is not installed", file=sys.stderr)
+    return [resources.enter_context(tracker) for tracker in opening]
 
 
 @contextmanager

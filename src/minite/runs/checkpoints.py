@@ -1,7 +1,6 @@
-"""Checkpoints: the FP32 masters, the optimiser's moments and the run's progress."""
+"""Checkpoints: named tensors and plain values."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +13,10 @@ from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
 from minite.runs.folder import RunFolder, read_versioned, write_versioned
 from minite.runs.shared_folder import replacing_together
-from minite.support.atomic import discard
 from minite.support.errors import InputError
-from minite.training.learner import Learner
 
 # A shard passes through host memory whole.
 _SHARD_BYTES = 1 << 30
-
-
-@dataclass
-class Progress:
-    """Data order and random draws are functions of these and the seed, so they need no state."""
-
-    step: int = 0
-    position: int = 0
-    """How many prompts have been drawn."""
 
 
 def find_checkpoints(folder: RunFolder) -> list[Path]:
@@ -37,38 +25,32 @@ def find_checkpoints(folder: RunFolder) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name[5:]))
 
 
-def save_checkpoint(folder: RunFolder, learner: Learner, progress: Progress, keep: int) -> None:
-    target = folder.checkpoints / f"step-{progress.step:06d}"
-    ranks = learner.ranks
-    if not ranks.gather(target.exists())[0]:
-        try:
-            folder.flush_logs()
-            with replacing_together(target, ranks) as draft:
-                _save_tensors(_tensors(learner), draft, ranks)
-                state = asdict(progress) | {"updates": learner.optimizer.num_updates}
-                ranks.on_leader(lambda: write_versioned(draft / "state.json", state))
-        except (OSError, SafetensorError) as error:
-            raise OSError(
-                f"could not save {target}: {error}. Earlier checkpoints are whole: make room and "
-                "run the same command again."
-            ) from error
-    for old in find_checkpoints(folder)[:-keep] if ranks.leads else []:
-        discard(old)
+def save_checkpoint(
+    target: Path, tensors: dict[str, Tensor], values: dict[str, Any], ranks: Ranks
+) -> None:
+    try:
+        with replacing_together(target, ranks) as draft:
+            _save_tensors(tensors, draft, ranks)
+            ranks.on_leader(lambda: write_versioned(draft / "state.json", values))
+    except (OSError, SafetensorError) as error:
+        raise OSError(
+            f"could not save {target}: {error}. Earlier checkpoints are whole: make room and "
+            "run the same command again."
+        ) from error
+
+
+def read_values(path: Path) -> dict[str, Any]:
+    return read_versioned(path / "state.json")
 
 
 @torch.no_grad()
-def load_checkpoint(path: Path, learner: Learner) -> Progress:
-    """The caller syncs the model afterwards."""
-    state = read_versioned(path / "state.json")
+def load_tensors(path: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:
     try:
-        progress = Progress(int(state["step"]), int(state["position"]))
-        learner.optimizer.num_updates = int(state["updates"])
-        _load_tensors(_tensors(learner), path, learner.ranks)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        _load_tensors(tensors, path, ranks)
+    except (SafetensorError, ValueError) as error:
         raise InputError(
             f"cannot resume from {path}: {error}. Delete it to go on from the one before."
         ) from error
-    return progress
 
 
 def _save_tensors(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
@@ -99,20 +81,6 @@ def _distributed() -> Any:
     from minite.runs import sharded_state  # slow to import, and one process rarely needs it
 
     return sharded_state
-
-
-def _tensors(learner: Learner) -> dict[str, Tensor]:
-    tensors = {}
-    for name, parameter in learner.model.named_parameters():
-        tensors[f"weight/{name}"] = parameter.detach()
-        if learner.optimizer.num_updates:
-            for kind, moment in learner.optimizer.moments(parameter).items():
-                tensors[f"{kind}/{name}"] = (
-                    _distributed().sharded_like(moment, parameter)
-                    if learner.ranks.joined
-                    else moment
-                )
-    return tensors
 
 
 def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:

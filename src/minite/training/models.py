@@ -1,0 +1,78 @@
+"""The models of a run: the policy, the sampler that follows it, and the KL term's reference."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minite.distributed.ranks import Ranks
+from minite.engine.sampler import Sampler
+from minite.model import Model, files
+from minite.support.clock import timed
+from minite.support.errors import InputError
+from minite.training.codes import CodeWatch
+from minite.training.config import TrainConfig
+from minite.training.memory_plan import make_plan
+
+
+class Models:
+    """
+    Attributes:
+        aligned: the sampler and the policy must agree bit for bit.
+    """
+
+    def __init__(self, config: TrainConfig, path: str | Path, ranks: Ranks) -> None:
+        recipe, sampler_recipe = config.recipes()
+        options = config.rollout
+        if ranks.device.type == "cuda" and ranks.leads:
+            _warn_if_too_large(config, path, ranks)
+        source: dict[str, Any] = {"recipe": recipe, "device": ranks.device}
+        self.policy = _model_class(ranks).from_pretrained(path, masters=True, **source)
+        if options.replay_routing and not self.policy.config.num_experts:
+            raise InputError("rollout.replay_routing needs a model with experts")
+        self.policy.recompute = config.model.recompute
+        self.sampler = Sampler(
+            self.policy if sampler_recipe == recipe else self.policy.with_recipe(sampler_recipe),
+            cache_tokens=options.cache_tokens,
+            max_batch=options.max_batch,
+        )
+        self.reference = None
+        if config.kl_weight:
+            self.reference = Model.from_pretrained(path, masters=False, **source)
+        self.aligned = sampler_recipe == recipe and recipe.zero_gap
+        self._ranks = ranks
+        self._codes = CodeWatch(self.sampler.model)
+
+    def calibrate(self, sequences: Iterable[list[int]]) -> None:
+        """Gives static activation scales to the models whose recipe has them."""
+        models = (self.policy, self.sampler.model, self.reference)
+        wanting = dict.fromkeys(m for m in models if m is not None and m.needs_calibration)
+        sequences = list(sequences) if wanting else []
+        for model in wanting:
+            model.calibrate(sequences)
+
+    def sync(self) -> dict[str, float]:
+        """Repacks the weights in place, for the learner and the sampler alike."""
+        metrics: dict[str, float] = {}
+        with timed(metrics, "sync", self._ranks.device):
+            self.policy.sync()
+            if self.sampler.model is not self.policy:
+                self.sampler.sync()
+        return metrics | self._codes.changed_share() | self._ranks.take_metrics()
+
+
+def _model_class(ranks: Ranks) -> type[Model]:
+    if not ranks.joined:
+        return Model
+    from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
+
+    return ShardedModel.on(ranks)
+
+
+def _warn_if_too_large(config: TrainConfig, path: str | Path, ranks: Ranks) -> None:
+    memory = torch.cuda.get_device_properties(ranks.device).total_memory
+    sizes = files.read_config(files.find_folder(path, weights=False))
+    if shortfall := make_plan(config, sizes, memory, ranks.size, ranks.joined).shortfall(memory):
+        print(f"warning: {shortfall}", file=sys.stderr)

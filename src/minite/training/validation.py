@@ -1,0 +1,22 @@
+"""Scores the policy on held-out prompts: before the first step, now and then, and at the end."""
+
+from dataclasses import dataclass
+
+from minite.data.prompts import Prompts
+from minite.training.config import TrainConfig
+from minite.training.journal import Journal
+from minite.training.rollouts import Collector
+
+
+@dataclass(frozen=True)
+class Validation:
+    config: TrainConfig
+    held_out: Prompts | None
+    collector: Collector
+    journal: Journal
+
+    def run_if_due(self, step: int) -> None:
+        every = self.config.eval.every
+        is_due = step in (0, self.config.steps) or (every and step % every == 0)
+        if self.held_out and is_due and not self.journal.has_evaluated(step):
+            self.journal.record_evaluation(step, self.collector.evaluate(self.held_out))
