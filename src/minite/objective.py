@@ -1,7 +1,8 @@
 """Advantages, policy losses and gap statistics. docs/losses.md has the formulas."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -10,35 +11,40 @@ from torch import Tensor
 
 import minite._native  # noqa: F401  (registers the operators)
 from minite.support.errors import InputError
+from minite.support.options import section, setting
 
 Level = Literal["token", "sequence", "geometric"]
 
+_FROM_ZERO = {"ge": 0, "le": math.inf}
 
-@dataclass(frozen=True)
+
+@section("loss")
 class LossOptions:
     """What `policy_loss` computes. A field left as None takes its method's published value."""
 
-    correction: Literal["none", "tis", "icepop", "masked_is", "triage"] = "none"
-    ratio: Literal["token", "gspo"] = "token"
-    reduction: Literal["token", "response"] | None = None
-    clip_low: float | None = None
-    clip_high: float | None = None
-    weight_level: Level = "token"
-    weight_low: float | None = None
-    weight_high: float | None = None
-    veto: float = 1e-4
-    gate: bool = True
-    gate_segment: int = 64
-    repair: bool = True
-    repair_weight: float = 0.015
-    repair_segment: int = 128
+    correction: Literal["none", "tis", "icepop", "masked_is", "triage"] = setting(
+        "none", "The correction for a sampler that differs from the learner"
+    )
+    ratio: Literal["token", "gspo"] = setting("token", "PPO's ratio: of a token, or of an answer")
+    reduction: Literal["token", "response"] | None = setting(
+        None, "Average over all tokens, or within each answer first"
+    )
+    clip_low: float | None = setting(None, "The ratio is clipped at 1 minus this", **_FROM_ZERO)
+    clip_high: float | None = setting(None, "The ratio is clipped at 1 plus this", **_FROM_ZERO)
+    weight_level: Level = setting("token", "What an importance weight is taken over")
+    weight_low: float | None = setting(None, "Lower bound of that weight", **_FROM_ZERO)
+    weight_high: float | None = setting(None, "Upper bound of that weight", **_FROM_ZERO)
+    veto: float = setting(
+        1e-4, "`masked_is` drops an answer if a token's weight is below this", **_FROM_ZERO
+    )
+    gate: bool = setting(True, "Use TRIAGE's gate")
+    gate_segment: int = setting(64, "Tokens in a segment of the gate", ge=1)
+    repair: bool = setting(True, "Use TRIAGE's repair term")
+    repair_weight: float = setting(0.015, "Weight of the repair term", **_FROM_ZERO)
+    repair_segment: int = setting(128, "Tokens in a segment of the repair term", ge=1)
 
     def __post_init__(self) -> None:
         numbers = self._for_native()[1]
-        for name, value in numbers.items():
-            least = 1 if name.endswith("_segment") else 0
-            if not value >= least:
-                raise InputError(f"loss option {name} must be at least {least}, got {value:g}")
         low, high = numbers["weight_low"], numbers["weight_high"]
         if low > high:
             raise InputError(f"loss option weight_low ({low:g}) is above weight_high ({high:g})")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,29 +9,19 @@ from torch.optim.adamw import adamw
 
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local
-from minite.support.errors import InputError
+from minite.support.options import section, setting
 
 
-@dataclass(frozen=True)
+@section("optim")
 class OptimOptions:
-    lr: float = 1e-6
-    warmup_steps: int = 0
-    beta1: float = 0.9
-    beta2: float = 0.98
-    eps: float = 1e-8
-    weight_decay: float = 0.1
-    max_grad_norm: float = 1.0
-    offload: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("lr", "warmup_steps", "weight_decay", "max_grad_norm"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise InputError(f"optim.{name} must be 0 or more, got {getattr(self, name)}")
-        for name in ("beta1", "beta2"):
-            if not 0 <= getattr(self, name) < 1:
-                raise InputError(f"optim.{name} must be in [0, 1), got {getattr(self, name)}")
-        if not self.eps > 0:
-            raise InputError(f"optim.eps must be positive, got {self.eps}")
+    lr: float = setting(1e-6, "The learning rate after the warm-up", ge=0, lt=math.inf)
+    warmup_steps: int = setting(0, "Steps over which the rate rises linearly", ge=0)
+    beta1: float = setting(0.9, "AdamW's decay of the first moment", ge=0, lt=1)
+    beta2: float = setting(0.98, "AdamW's decay of the second moment", ge=0, lt=1)
+    eps: float = setting(1e-8, "Added to AdamW's divisor", gt=0, lt=math.inf)
+    weight_decay: float = setting(0.1, "Decoupled weight decay", ge=0, lt=math.inf)
+    max_grad_norm: float = setting(1.0, "Clips the gradient. 0 is off", ge=0, lt=math.inf)
+    offload: bool = setting(False, "Keep AdamW's moments in pinned host memory")
 
 
 class ClippedAdamW(torch.optim.Optimizer):

@@ -1,11 +1,13 @@
-from dataclasses import asdict
+from dataclasses import FrozenInstanceError, asdict, replace
+from pathlib import Path
 
 import pytest
 import yaml
 
 from minite.quant.recipe import Recipe
 from minite.support.errors import InputError
-from minite.training.config import TrainConfig
+from minite.support.options import describe
+from minite.training.config import ModelOptions, RolloutOptions, TrainConfig
 
 CLEAN = """\
 model:
@@ -83,6 +85,13 @@ def test_shown_settings_read_back(tmp_path):
         ("optim.lr=0,5", "must be a number"),
         ("optim.lr=nan", "must be a number"),
         ("rollout.n=1", "rollout.n must be at least 2"),
+        ("rollout.n=1e9", "rollout.n must be at most 65,536"),
+        ("eval.n=1e9", "eval.n must be at most 65,536"),
+        ("rollout.prompts=1e9", "rollout.prompts must be at most 524,288"),
+        ("rollout.prompts=200000", "prompts times rollout.n must be at most 1,048,576"),
+        ("steps=1.000", "whole number"),
+        ("steps=yes", "whole number"),
+        ("optim.offload=2", "true or false"),
         ("rollout.top_p=2", "at most 1"),
         ("loss.correction=triag", "Did you mean 'triage'"),
         ("optim=adam", "is a section"),
@@ -93,6 +102,46 @@ def test_shown_settings_read_back(tmp_path):
 def test_bad_settings_are_named(override, message):
     with pytest.raises(InputError, match=message):
         TrainConfig.load(None, [*PATHS, override])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("loss.entropy_wieght_x", None),
+        ("loss.length_weight", None),
+        ("rollout.min_p", None),
+        ("rollout.min_new_tokens", None),
+        ("optim.momentum", None),
+        ("loss.repair_wieght", "loss.repair_weight"),
+        ("rolout.n", "rollout.n"),
+        ("rollout.temp", "rollout.temperature"),
+        ("rollout.topp", "rollout.top_p"),
+        ("optim.rl", "optim.lr"),
+        ("step", "steps"),
+        ("lr", "optim.lr"),
+    ],
+)
+def test_only_a_likely_typo_gets_a_suggestion(typed, meant):
+    with pytest.raises(InputError, match=f"Did you mean '{meant}'" if meant else "Choose from"):
+        TrainConfig.load(None, [*PATHS, f"{typed}=1"])
+
+
+def test_programs_build_options_as_frozen_dataclasses():
+    rollout = replace(RolloutOptions(4, 2), top_k=3)
+    assert [asdict(rollout)[name] for name in ("prompts", "n", "top_k")] == [4, 2, 3]
+    assert ModelOptions(Path("m")).path == "m"
+    with pytest.raises(FrozenInstanceError):
+        rollout.n = 3
+    with pytest.raises(InputError, match=r"rollout\.n must be at least 2, got 1"):
+        RolloutOptions(4, 1)
+    with pytest.raises(TypeError):
+        RolloutOptions(m=1)
+
+
+def test_every_setting_has_a_line_for_the_reference():
+    rows = {key: (default, line) for key, default, line in describe(TrainConfig)}
+    assert rows["rollout.n"] == (8, "Answers to each prompt")
+    assert [key for key, (_, line) in rows.items() if not line or "\n" in line] == []
 
 
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))

@@ -8,7 +8,6 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from minite.data.hub import is_dataset, read_dataset
 from minite.data.numbers import plain_number
 from minite.data.records import Row, read_records
 from minite.support.errors import InputError, suggest
+from minite.support.options import PathText, section, setting
 from minite.support.text import fold, require_file
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text")
@@ -28,19 +28,25 @@ _fold = lru_cache(maxsize=1024)(fold)
 Messages = list[dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@section("data")
 class DataOptions:
-    path: str = ""
-    subset: str | None = None
-    split: str | None = None
-    prompt_key: str | None = None
-    label_key: str | None = None
-    prompt_template: str | None = None
-    system_prompt: str | None = None
-    chat_template: bool | None = None
-    chat_template_args: dict[str, Any] = field(default_factory=dict)
-    shuffle: bool = True
-    decimal_comma: bool | None = None
+    path: PathText = setting("", "A file of prompts, or a data set on the hub")
+    subset: str | None = setting(None, "The subset of a data set from the hub")
+    split: str | None = setting(None, "Its split. By default `train`")
+    prompt_key: str | None = setting(None, "The prompt's column, if it has no usual name")
+    label_key: str | None = setting(None, "The label's column, if it has no usual name")
+    prompt_template: str | None = setting(None, "Builds the prompt from columns: `{a} {b}`")
+    system_prompt: str | None = setting(None, "A system message for chats that have none")
+    chat_template: bool | None = setting(
+        None, "Apply the tokenizer's chat template. By default, if it has one"
+    )
+    chat_template_args: dict[str, Any] = setting(
+        dict, "Variables for the chat template, such as `enable_thinking`"
+    )
+    shuffle: bool = setting(True, "Use another order in each epoch")
+    decimal_comma: bool | None = setting(
+        None, "Whether `7,5` in a table's label is 7.5. By default, beside semicolons"
+    )
 
 
 class Example(NamedTuple):

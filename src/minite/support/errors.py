@@ -1,17 +1,40 @@
 """The error for bad input, and the wording that such errors share."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_ALIKE = 2 / 3
 
 
 class InputError(ValueError):
     """Something the user gave is wrong. The message names the value and the fix."""
 
 
+def likely_typo(name: str, known: Iterable[str]) -> str | None:
+    """The known name that is a slip away from `name`.
+
+    Only the words in which two names differ are compared. A shared section or ending would
+    otherwise make `entropy_weight` look like `repair_weight`.
+    """
+    words = re.split(r"[\W_]+", name[:200].casefold())
+
+    def likeness(choice: str) -> float:
+        theirs = re.split(r"[\W_]+", choice.casefold())
+        typed = "".join(word for word in words if word not in theirs)
+        meant = "".join(word for word in theirs if word not in words)
+        if sorted(typed) == sorted(meant):
+            return 1.0
+        if len(typed) >= 3 and meant.startswith(typed):
+            return _ALIKE
+        return difflib.SequenceMatcher(None, typed, meant).ratio()
+
+    nearest = max(known, key=likeness, default=None)
+    return nearest if nearest is not None and likeness(nearest) >= _ALIKE else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to a mistyped one, or else lists them all."""
-    by_folded = {choice.casefold(): choice for choice in known}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
-    if nearest:
-        return f"Did you mean '{by_folded[nearest[0]]}'?"
-    return f"Choose from: {', '.join(by_folded.values())}."
+    """A sentence that offers the name that was probably meant, or else lists them all."""
+    known = list(known)
+    meant = likely_typo(name, known)
+    return f"Did you mean '{meant}'?" if meant else f"Choose from: {', '.join(known)}."

@@ -1,26 +1,24 @@
-"""Fills nested dataclasses from a YAML file and `key=value` overrides."""
+"""Fills nested groups of settings from a YAML file and `key=value` overrides."""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from minite.support.errors import InputError, suggest
+from pydantic import TypeAdapter, ValidationError
+
+from minite.support.errors import InputError, likely_typo
+from minite.support.options import explain
 from minite.support.text import fold
 from minite.support.yaml_tree import Bare, guess_types, parse_yaml, read_yaml
 
 T = TypeVar("T")
 
 _NULLS = ("", "~", "null", "none")
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-_NAMES |= {list: "a list", dict: "a mapping", NoneType: "null"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -82,17 +80,24 @@ def _assign_entry(values: dict[str, Any], types: dict[str, Any], key: str, value
     """Sets one entry of a mapping. A name that stood in the mapping's place becomes its `base`."""
     owner, _, entry = key.rpartition(".")
     owner = fold(owner)
-    if not any(get_origin(choice) is dict for choice in _choices(types.get(owner))):
-        # The right name in the wrong section is commoner than a slip of the finger.
-        moved = [name for name in types if name.rpartition(".")[2] == fold(entry)]
-        hint = f"Did you mean '{moved[0]}'?" if len(moved) == 1 else suggest(key, types)
-        raise InputError(f"unknown key '{key}'. {hint}")
+    if dict not in _members(types.get(owner)):
+        raise InputError(f"unknown key '{key}'. {_hint(owner, fold(entry), list(types))}")
     held = values.get(owner) or {}
     if isinstance(value, Bare) and value.startswith(("[", "{")):
         value = parse_yaml(value, key)
-    values[owner] = ({"base": held} if isinstance(held, str) else held) | {
+    values[owner] = (held if isinstance(held, dict) else {"base": held}) | {
         entry: guess_types(value)
     }
+
+
+def _hint(section: str, name: str, keys: list[str]) -> str:
+    # The right name in the wrong section is commoner than a slip of the finger.
+    moved = [key for key in keys if key.rpartition(".")[2] == name]
+    meant = moved[0] if len(moved) == 1 else likely_typo(f"{section}.{name}".lstrip("."), keys)
+    if meant:
+        return f"Did you mean '{meant}'?"
+    beside = [key for key in keys if key.rpartition(".")[0] == section]
+    return f"Choose from: {', '.join(moved or beside or [k for k in keys if '.' not in k])}."
 
 
 def _build(kind: type[T], prefix: str, values: dict[str, Any]) -> T:
@@ -105,8 +110,10 @@ def _build(kind: type[T], prefix: str, values: dict[str, Any]) -> T:
     return kind(**arguments)
 
 
-def _choices(hint: Any) -> tuple[Any, ...]:
-    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+def _members(hint: Any) -> dict[Any, Any]:
+    """The members of a union, under their plain types."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    return {get_origin(member) or member: member for member in members}
 
 
 def _is_null(value: Any) -> bool:
@@ -114,42 +121,40 @@ def _is_null(value: Any) -> bool:
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:
-    choices = _choices(hint)
-    kinds = [get_origin(choice) or choice for choice in choices]
-    if NoneType in kinds and _is_null(value):
-        return None
-    if isinstance(value, Bare) and value.startswith(("[", "{")) and {list, dict} & set(kinds):
+    """The first reading of what was typed that pydantic accepts as a `hint`."""
+    members = _members(hint)
+    if isinstance(value, Bare) and value.startswith(("[", "{")) and {list, dict} & set(members):
         value = parse_yaml(value, key)
-    if dict in kinds and (isinstance(value, dict) or _is_null(value)):
-        return guess_types(value) if isinstance(value, dict) else {}
-    if list in kinds:
-        items = value if isinstance(value, list) else [] if _is_null(value) else [value]
-        return [_convert(key, item, get_args(hint)[0]) for item in items]
-    if isinstance(value, str):
-        for kind, choice in zip(kinds, choices, strict=True):
-            if kind is Literal:
-                name = "none" if _is_null(value) else fold(value)
-                if name not in get_args(choice):
-                    raise InputError(f"unknown {key} '{value}'. {suggest(value, get_args(choice))}")
-                return name
-            with contextlib.suppress(ValueError, KeyError):
-                return _scalar(value, kind, may_be_text=str in kinds)
-    wanted = " or ".join(_NAMES.get(kind, "a name") for kind in kinds)
-    raise InputError(f"{key} must be {wanted}, got {value!r:.60}")
-
-
-def _scalar(text: str, kind: Any, may_be_text: bool) -> Any:
-    if kind is str:
-        return str(text)
-    if kind is bool:
-        return _BOOLEANS[text.strip().casefold()]
-    if kind not in (int, float) or (may_be_text and not isinstance(text, Bare)):
-        raise ValueError(text)
-    if kind is int:
-        with contextlib.suppress(ValueError):
-            return int(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
-    number = float(text)
+    if list in members and (isinstance(value, list) or str not in members) and not _is_null(value):
+        items = value if isinstance(value, list) else [value]
+        return [_convert(key, item, get_args(members[list])[0]) for item in items]
+    if isinstance(value, dict) and (group := next(filter(is_dataclass, members), None)):
+        entries: dict[str, Any] = {}
+        for name, item in value.items():
+            _assign(entries, group, name, item)
+        return _build(group, "", entries)
     # "1.000" is one to some people and a thousand to others.
-    if math.isnan(number) or (kind is int and (not number.is_integer() or text.endswith(".000"))):
-        raise ValueError(text)
-    return kind(number)
+    if int in members and str not in members and str(value).endswith(".000"):
+        raise InputError(f"{key} must be a whole number, got '{value}'")
+    adapter = TypeAdapter(hint)
+    for reading in _readings(value):
+        with contextlib.suppress(ValidationError):
+            return adapter.validate_python(reading, strict=isinstance(reading, int) or None)
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        raise explain(key, error) from None
+
+
+def _readings(value: Any) -> list[Any]:
+    if not isinstance(value, str):
+        return [guess_types(value)]
+    numbers = []
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            digits = value.replace(",", "") if _THOUSANDS.fullmatch(value) else value
+            numbers.append(kind(digits if kind is int else value))
+    if _is_null(value):
+        return [None, {}, [], str(value), "none"]
+    texts = [str(value), fold(value)]
+    return numbers + texts if isinstance(value, Bare) else texts + numbers

@@ -1,93 +1,130 @@
-"""Every setting of `minite train`. docs/training.md describes them."""
+"""Every setting of `minite train`, each with its line in the manual."""
 
-import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
+
+from pydantic import SkipValidation
 
 from minite.data.examples import DataOptions
 from minite.objective import LossOptions
 from minite.optim import OptimOptions
 from minite.quant.recipe import Recipe
 from minite.support.errors import InputError
+from minite.support.options import PathText, section, setting
 from minite.support.settings import load_settings
 
+MAX_GROUP = 1 << 16
+MAX_ANSWERS = 1 << 20
 
-@dataclass(frozen=True)
+
+@section("model")
 class ModelOptions:
-    path: str = ""
-    recompute: bool = False
+    path: PathText = setting("", "A Hugging Face name, a folder or a run")
+    recompute: bool = setting(
+        False, "Gradient checkpointing: keep only each layer's input for the backward pass"
+    )
 
 
-@dataclass(frozen=True)
+@section("rollout")
 class RolloutOptions:
-    prompts: int = 16
-    n: int = 8
-    max_new_tokens: int = 512
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    stop_tokens: list[int | str] = field(default_factory=list)
-    recipe: dict[str, Any] | str | None = None
-    replay_routing: bool = False
-    dynamic_sampling: bool = False
-    max_rounds: int = 10
-    overlong_buffer: int = 0
-    cache_tokens: int | None = None
-    max_batch: int = 512
-
-
-@dataclass(frozen=True)
-class EvalOptions:
-    path: str | None = None
-    split: str | None = None
-    every: int = 25
-    limit: int | None = None
-    n: int = 1
-    temperature: float = 0.0
-
-
-@dataclass(frozen=True)
-class LogOptions:
-    samples: int = 2
-    tensorboard: bool = True
-    wandb: str | None = None
-
-
-@dataclass(frozen=True)
-class TrainConfig:
-    model: ModelOptions = field(default_factory=ModelOptions)
-    data: DataOptions = field(default_factory=DataOptions)
-    reward: str = "math"
-    reward_time_limit: float | None = None
-    recipe: dict[str, Any] | str = "nvfp4"
-    device: str = "auto"
-    steps: int = 100
-    seed: int = 0
-    out: str = "runs/train"
-    save_every: int = 25
-    keep_checkpoints: int = 2
-    micro_batch_tokens: int = 8192
-    updates_per_rollout: int = 1
-    rollout: RolloutOptions = field(default_factory=RolloutOptions)
-    optim: OptimOptions = field(default_factory=OptimOptions)
-    loss: LossOptions = field(default_factory=LossOptions)
-    kl_weight: float = 0.0
-    eval: EvalOptions = field(default_factory=EvalOptions)
-    log: LogOptions = field(default_factory=LogOptions)
+    prompts: int = setting(16, "Prompts in a step", ge=1, le=MAX_ANSWERS // 2)
+    # An answer's advantage is relative to the others of its group.
+    n: int = setting(8, "Answers to each prompt", ge=2, le=MAX_GROUP)
+    max_new_tokens: int = setting(512, "Longest answer", ge=1)
+    temperature: float = setting(1.0, "Applies to the log-probs of both sides", ge=0.001, le=1000)
+    top_p: float = setting(1.0, "Limits the draw, and does not change log-probs", ge=1e-6, le=1)
+    top_k: int = setting(0, "Limits the draw, and does not change log-probs. 0 is off", ge=0)
+    stop_tokens: list[int | str] = setting(
+        list, "Ids or one-token strings that end an answer, besides the model's own"
+    )
+    recipe: SkipValidation[dict[str, Any] | str | None] = setting(
+        None, "Another recipe for the sampler, or changes to the learner's, to study mismatch"
+    )
+    replay_routing: bool = setting(False, "The learner reuses the experts that the sampler chose")
+    dynamic_sampling: bool = setting(
+        False, "DAPO: drop groups with equal rewards, and sample more prompts"
+    )
+    max_rounds: int = setting(
+        10, "Most rounds of dynamic sampling, after which the step trains on what it has", ge=1
+    )
+    overlong_buffer: int = setting(
+        0, "DAPO: over this many last tokens, a penalty falls from 0 to -1", ge=0
+    )
+    cache_tokens: int | None = setting(
+        None, "Size of the KV cache. By default what a step needs, within free memory", ge=1
+    )
+    max_batch: int = setting(512, "Most answers decoded at once", ge=1)
 
     def __post_init__(self) -> None:
-        for key in ("model.path", "data.path", "out"):
-            if not attrgetter(key)(self):
+        _at_most("rollout.prompts times rollout.n", self.prompts * self.n, MAX_ANSWERS)
+        _at_most("rollout.overlong_buffer", self.overlong_buffer, self.max_new_tokens)
+
+
+@section("eval")
+class EvalOptions:
+    path: PathText | None = setting(None, "Validation prompts, read with the `data.*` settings")
+    split: str | None = setting(None, "The split of a data set from the hub. By default `test`")
+    every: int = setting(
+        25, "Steps between evaluations, besides one at the start and one at the end", ge=0
+    )
+    limit: int | None = setting(None, "Use only the first prompts", ge=1)
+    n: int = setting(1, "Answers to each prompt", ge=1, le=MAX_GROUP)
+    temperature: float = setting(0.0, "Their temperature. 0 is greedy", ge=0)
+
+
+@section("log")
+class LogOptions:
+    samples: int = setting(2, "Answers kept each step for `minite report`", ge=0)
+    tensorboard: bool = setting(True, "Write `out/tensorboard`")
+    wandb: str | None = setting(None, "A Weights & Biases project to log to (`pip install wandb`)")
+
+
+@section()
+class TrainConfig:
+    model: ModelOptions = setting(ModelOptions, "The model to train")
+    data: DataOptions = setting(DataOptions, "The prompts")
+    reward: str = setting(
+        "math", "`math`, `exact`, `file.py:function` or `package.module:function`"
+    )
+    reward_time_limit: float | None = setting(
+        None, "Seconds for a check. By default 5 for a built-in reward, else 60", ge=0.01, le=86400
+    )
+    # `Recipe.resolve` checks a recipe, and also takes a `Recipe` or a path from a program.
+    recipe: SkipValidation[dict[str, Any] | str] = setting(
+        "nvfp4", "A name, a YAML file or a mapping. `recipe.kv_cache=fp8` changes one field"
+    )
+    device: str = setting("auto", "`cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one")
+    steps: int = setting(100, "Rollouts to train on", ge=0)
+    seed: int = setting(0, "For the data order and the samples", ge=0, le=2**32 - 1)
+    out: PathText = setting("runs/train", "The run's folder")
+    save_every: int = setting(
+        25, "Steps between checkpoints. 0 saves only at the end or on a signal", ge=0
+    )
+    keep_checkpoints: int = setting(2, "Checkpoints to keep. 0 writes none", ge=0)
+    micro_batch_tokens: int = setting(
+        8192, "Tokens in one forward and backward pass. A longer sequence runs alone", ge=1
+    )
+    updates_per_rollout: int = setting(
+        1, "Optimiser steps that share a rollout's answers between them", ge=1
+    )
+    rollout: RolloutOptions = setting(RolloutOptions, "Sampling")
+    optim: OptimOptions = setting(OptimOptions, "The optimiser")
+    loss: LossOptions = setting(LossOptions, "The policy loss")
+    kl_weight: float = setting(
+        0.0, "Weight of a KL term to the starting model, which takes a second packed copy", ge=0
+    )
+    eval: EvalOptions = setting(EvalOptions, "Validation")
+    log: LogOptions = setting(LogOptions, "What is recorded")
+
+    def __post_init__(self) -> None:
+        required = {"model.path": self.model.path, "data.path": self.data.path, "out": self.out}
+        for key, value in required.items():
+            if not value:
                 raise InputError(f"{key} is not set. Give it in the config file or as {key}=...")
-        for key, (least, most) in self._ranges().items():
-            value = attrgetter(key)(self)
-            if value is not None and not (least <= value <= most and math.isfinite(value)):
-                broken = f"at least {least}" if value < least else f"at most {most}"
-                raise InputError(f"{key} must be {broken}, got {value}")
+        num_answers = self.rollout.prompts * self.rollout.n
+        _at_most("updates_per_rollout", self.updates_per_rollout, num_answers)
 
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Sequence[str] = ()) -> "TrainConfig":
@@ -105,21 +142,7 @@ class TrainConfig:
         learner = Recipe.resolve(self.recipe)
         return learner, Recipe.resolve(self.rollout.recipe or {}, base=learner)
 
-    def _ranges(self) -> dict[str, tuple[float, float]]:
-        most = 2**31 - 1
-        from_zero = "steps save_every keep_checkpoints kl_weight rollout.top_k eval.every "
-        from_zero += "eval.temperature log.samples"
-        from_one = "micro_batch_tokens rollout.prompts rollout.max_new_tokens rollout.max_rounds "
-        from_one += "rollout.cache_tokens rollout.max_batch eval.limit eval.n"
-        return {
-            **dict.fromkeys(from_zero.split(), (0, most)),
-            **dict.fromkeys(from_one.split(), (1, most)),
-            "seed": (0, 2**32 - 1),
-            "reward_time_limit": (0.01, 86400),
-            # An answer's advantage is relative to the others of its group.
-            "rollout.n": (2, most),
-            "rollout.temperature": (0.001, 1000),
-            "rollout.top_p": (1e-6, 1),
-            "rollout.overlong_buffer": (0, self.rollout.max_new_tokens),
-            "updates_per_rollout": (1, self.rollout.prompts * self.rollout.n),
-        }
+
+def _at_most(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise InputError(f"{what} must be at most {limit:,}, got {value:,}")
