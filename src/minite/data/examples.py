@@ -54,6 +54,12 @@ class Example(NamedTuple):
     label: str
     where: str
     record: dict[str, Any] | None = None
+    nested_label: list[Any] | dict[str, Any] | None = None
+
+    @property
+    def full_label(self) -> Any:
+        """The label, as a list or a mapping if the file has it so."""
+        return self.label if self.nested_label is None else self.nested_label
 
     @property
     def text(self) -> str:
@@ -104,7 +110,9 @@ def load_examples(
                     )
         except InputError as error:
             raise InputError(f"{path}, {where}: {error}") from None
-        examples.append(Example(prompt, label, where, record if keep_records else None))
+        value = _find(record, label_key) if label_key else None
+        nested = value if isinstance(value, list | dict) else None
+        examples.append(Example(prompt, label, where, record if keep_records else None, nested))
     if not examples:
         raise InputError(f"the data file {path} has no records")
     return examples

@@ -1,6 +1,7 @@
 """Turns examples into token ids, and sampled ids back into text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,19 @@ class Prompts:
             )
         return tokens
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], shown: Collection[int] = ()) -> str:
+        """The text without special tokens, but for those in `shown`."""
+        hidden = set(self._special.values()).difference(shown)
+        return self._tokenizer.decode([token for token in tokens if token not in hidden])
+
+    def special_ids(self, texts: Sequence[str]) -> list[int]:
+        """The ids of those texts that are special tokens."""
+        return [self._special[text] for text in texts if text in self._special]
+
+    @cached_property
+    def _special(self) -> dict[str, int]:
+        added = self._tokenizer.added_tokens_decoder
+        return {token.content: index for index, token in added.items() if token.special}
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text. A character that spans several tokens goes to the last of them."""

@@ -1,71 +1,83 @@
 """Rewards, under a time limit. docs/rewards.md describes the built-in ones and users' own."""
 
-import contextlib
+import itertools
 import os
-import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from multiprocessing import Pipe
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any, Self
 
 from minite.rewards.answers import Answer
 from minite.rewards.functions import BUILT_IN
+from minite.rewards.pool import Pool, Setup
+from minite.rewards.scores import Score
 from minite.support.errors import InputError
 
-__all__ = ["BUILT_IN", "Answer", "Reward"]
+__all__ = ["BUILT_IN", "Answer", "Reward", "Score"]
 
 MATH_SECONDS = 5.0
 FUNCTION_SECONDS = 60.0
+RETRIES = 3
+_DEFAULT_WORKERS = 8
+_MAX_WEIGHT = 1e6
 
 
 class Reward:
     """The reward called `name`: a built-in, `file.py:function` or `package.module:function`.
 
-    `time_limit` is CPU seconds for one answer under `math`, and otherwise wall-clock seconds for
-    one call. `settings` are what a slime function gets as `args`. Any thread may call it. Close it
-    when done.
+    Several names give the sum of their rewards, each times its entry in `weights`. `time_limit` is
+    CPU seconds for one answer under `math`, and otherwise wall-clock seconds for one call.
+    `settings` are what a slime function gets as `args`. Any thread may call it. Close it when done.
     """
 
     def __init__(
-        self, name: str, time_limit: float | None = None, settings: Mapping[str, Any] | None = None
+        self,
+        name: str | Sequence[str],
+        time_limit: float | None = None,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        weights: Sequence[float] = (),
+        workers: int | None = None,
+        retries: int = RETRIES,
     ) -> None:
-        self._name = name
-        self._is_math = name == "math"
-        self._time_limit = time_limit or (MATH_SECONDS if self._is_math else FUNCTION_SECONDS)
-        self._settings = dict(settings or {})
+        names = [name] if isinstance(name, str) else list(name)
+        self._weights = _checked_weights(names, weights)
         self._lock = threading.Lock()
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._terms: list[_Term] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for one in names:
+                seconds = time_limit or (MATH_SECONDS if one == "math" else FUNCTION_SECONDS)
+                self._terms.append(
+                    _Term(Setup(one, dict(settings or {}), seconds, retries), workers)
+                )
+            on_failure.pop_all()
+        traits = [term.pool.traits for term in self._terms]
         self.num_timeouts = 0
-        """How many answers so far scored 0 because their check ran into a limit."""
-        self.needs_records: bool = self._start()
-        """Whether the function reads other columns than the prompt and the label."""
+        """How many answers so far ran into a limit."""
+        self.needs_labels = any(one in BUILT_IN for one in names)
+        self.is_built_in = all(one in BUILT_IN for one in names)
+        self.needs_records = any(one.needs_records for one in traits)
+        """Whether a function reads other columns than the prompt and the label."""
+        self.fingerprint = {file: digest for one in traits for file, digest in one.files.items()}
+        """The SHA-256 of each file of the user's code, by a name that survives moving it."""
+
+    def score(self, answers: Sequence[Answer]) -> list[Score]:
+        with self._lock:
+            by_term = [term.score(answers) for term in self._terms]
+            scores = [self._combine(terms) for terms in zip(*by_term, strict=True)]
+            self.num_timeouts += sum(score.timed_out for score in scores)
+            return scores
 
     def __call__(self, answers: Sequence[Answer]) -> list[float]:
-        with self._lock:
-            if not self._is_math and answers and (rewards := self._ask(answers)) is not None:
-                return rewards
-            if not self._is_math and answers:
-                print(
-                    f"warning: the reward {self._name} took over {self._time_limit:g} s, so it is "
-                    "tried on one answer at a time. If it is only slow, raise reward_time_limit.",
-                    file=sys.stderr,
-                )
-            # One at a time, so that an answer that hangs takes no other with it.
-            replies = [self._ask([answer]) for answer in answers]
-            self.num_timeouts += replies.count(None)
-            return [reply[0] if reply else 0.0 for reply in replies]
+        """The values alone. Use `score` to tell an answer that could not be scored from a 0."""
+        return [score.value or 0.0 for score in self.score(answers)]
 
     def close(self) -> None:
-        """Ends the worker and whatever it started."""
-        if self._worker is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._worker.pid, signal.SIGKILL)
-            self._worker.wait()
-            self._connection.close()
-            self._worker = None
+        """Ends the workers and whatever they started."""
+        for term in self._terms:
+            term.pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -73,51 +85,86 @@ class Reward:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _ask(self, answers: Sequence[Answer]) -> list[float] | None:
-        """None if the call ran into a limit."""
-        if self._worker is None:
-            self._start()
-        rewards = self._exchange(list(answers), None if self._is_math else self._time_limit)
-        if rewards is None:
-            self.close()
-        return rewards
+    def _combine(self, scores: Sequence[Score]) -> Score:
+        if self._weights == [1]:
+            return scores[0]
+        parts: dict[str, float] = {}
+        shares = []
+        for term, weight, score in zip(self._terms, self._weights, scores, strict=True):
+            if score.value is not None:
+                shares.append(weight * score.value)
+                parts[term.title(self._terms)] = score.value
+                if term.name in BUILT_IN:
+                    parts.setdefault("acc", score.value)
+            for key, value in score.parts.items():
+                parts[f"{term.title(self._terms)}_{key}" if key in parts else key] = value
+        # None means that a function does not apply, as in TRL. After a time-out its share is
+        # unknown, and so is the sum.
+        is_unknown = not shares or any(s.timed_out and s.value is None for s in scores)
+        return Score(None if is_unknown else sum(shares), parts, any(s.timed_out for s in scores))
 
-    def _start(self) -> bool:
-        self._connection, theirs = Pipe()
-        package_root = str(Path(__file__).parents[2])
-        python_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
-        arguments = [str(theirs.fileno()), str(os.getpid())]
-        with theirs:
-            self._worker = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "minite.rewards.worker", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=sys.__stderr__,  # What a function prints must not spoil --json.
-                env=os.environ | {"PYTHONPATH": python_path},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the trainer's to handle.
-            )
-        cpu_seconds = self._time_limit if self._is_math else 0
-        setup = ([*sys.path, os.getcwd()], self._name, self._settings, cpu_seconds)
-        needs_records = self._exchange(setup, None)
-        if needs_records is None:
-            self.close()
-            raise InputError(f"the reward {self._name} failed to load")
-        return needs_records
 
-    def _exchange(self, request: Any, seconds: float | None) -> Any:
-        assert self._worker is not None
-        try:
-            self._connection.send(request)
-            reply = self._connection.recv() if self._connection.poll(seconds) else None
-        except (EOFError, ConnectionError):
-            status = self._worker.wait()
-            ended = InputError(f"the reward {self._name} ended its process, with status {status}")
-            # Under `math` the limits on time and memory end the process.
-            reply = None if self._is_math else ended
-        except BaseException:  # The reply that is still to come would answer the next request.
-            self.close()
-            raise
-        if isinstance(reply, InputError):
-            self.close()
-            raise reply
-        return reply
+class _Term:
+    """One function, and how the answers are cut into its calls."""
+
+    def __init__(self, setup: Setup, workers: int | None) -> None:
+        self.name = setup.name
+        self._seconds = setup.seconds
+        self._workers = workers
+        self.pool = Pool(setup, workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1))
+
+    def title(self, terms: Sequence["_Term"]) -> str:
+        """The function's name, with its place in the list if another has the same."""
+        titles = [term.name.rpartition(":")[2] for term in terms]
+        place = terms.index(self)
+        return titles[place] + (f"_{place + 1}" if titles.count(titles[place]) > 1 else "")
+
+    def score(self, answers: Sequence[Answer]) -> list[Score]:
+        traits = self.pool.traits
+        if self.name == "math":
+            # The limit is on CPU time, so an answer that passes it always would: it is wrong.
+            replies = self.pool.run([[answer] for answer in answers])
+            return [reply[0] if reply else Score(0.0, timed_out=True) for reply in replies]
+        # A function that takes lists may compare across groups, so only `workers` cuts its list.
+        is_cut = not traits.is_async and (traits.is_per_answer or self._workers)
+        calls = _groups(answers) if is_cut or not answers else [list(answers)]
+        replies = self.pool.run(calls)
+        late = [a for call, reply in zip(calls, replies, strict=True) if not reply for a in call]
+        again = iter(self._retry(late) if late else ())
+        return [
+            score
+            for call, reply in zip(calls, replies, strict=True)
+            for score in reply or itertools.islice(again, len(call))
+        ]
+
+    def _retry(self, answers: list[Answer]) -> list[Score]:
+        """In the smallest calls that ask the function the same, so that a hang loses least."""
+        is_per_answer = self.pool.traits.is_per_answer
+        print(
+            f"warning: the reward {self.name} took over {self._seconds:g} s, so it is tried on one "
+            f"{'answer' if is_per_answer else 'group'} at a time. If it is only slow, raise "
+            "reward_time_limit.",
+            file=sys.stderr,
+        )
+        calls = [[answer] for answer in answers] if is_per_answer else _groups(answers)
+        return [
+            score
+            for call, reply in zip(calls, self.pool.run(calls), strict=True)
+            for score in reply or [Score(None, timed_out=True)] * len(call)
+        ]
+
+
+def _groups(answers: Sequence[Answer]) -> list[list[Answer]]:
+    return [list(group) for _, group in itertools.groupby(answers, lambda a: (a.group, a.example))]
+
+
+def _checked_weights(names: Sequence[str], weights: Sequence[float]) -> list[float]:
+    if not names:
+        raise InputError("the list of rewards is empty. Name at least one, such as math.")
+    if weights and len(weights) != len(names):
+        raise InputError(
+            f"got {len(weights)} reward weights for {len(names)} rewards. Give one for each."
+        )
+    if not all(abs(weight) <= _MAX_WEIGHT for weight in weights):
+        raise InputError(f"reward weights must lie within ±{_MAX_WEIGHT:g}, got {list(weights)}")
+    return list(weights) or [1.0] * len(names)

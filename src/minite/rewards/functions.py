@@ -1,93 +1,169 @@
 """Finds a reward function by name, and checks what it returns."""
 
+import hashlib
 import importlib
 import importlib.util
+import inspect
 import math
+import re
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from minite.rewards.answers import Answer
-from minite.rewards.conventions import Function, adapt, is_list
+from minite.rewards.answers import Answer, spellings
+from minite.rewards.calling import Caller, Function
+from minite.rewards.conventions import Convention, Logged, adapt, is_list
+from minite.rewards.scores import Score
 from minite.support.errors import InputError, suggest
 from minite.support.text import require_file
 
 BUILT_IN = ("math", "exact")
+# Squares and weighted sums of such values stay finite.
+MAX_REWARD = 1e30
+_END_OF_TURN = re.compile(r"<\|\w+\|>\Z")
 
 
-def exact(prompts: Sequence[str], completions: Sequence[str], labels: Sequence[str]) -> list[float]:
+class Traits(NamedTuple):
+    needs_records: bool
+    is_per_answer: bool
+    is_async: bool
+    files: dict[str, str]
+
+
+def exact(prompts: Sequence[str], completions: Sequence[str], labels: Sequence[Any]) -> list[float]:
     """1 for a completion that is the label, white space at either end aside."""
-    return [float(c.strip() == label.strip()) for c, label in zip(completions, labels, strict=True)]
+    texts = (_END_OF_TURN.sub("", completion).strip() for completion in completions)
+    return [
+        float(text in (str(label).strip(), *spellings(label)))
+        for text, label in zip(texts, labels, strict=True)
+    ]
 
 
 class CheckedFunction:
-    """Whatever the function does wrong becomes an InputError that names it."""
+    """Whatever the function does wrong becomes an InputError that names it.
 
-    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+    A call that raises is made again after each of `pauses`, in seconds.
+    """
+
+    def __init__(self, name: str, settings: Mapping[str, Any], pauses: Sequence[float] = ()):
         self._name = name
-        self._score, self.needs_records = adapt(_load(name), settings)
+        self._tries = f", in the last of {len(pauses) + 1} tries" if pauses else ""
+        if name in BUILT_IN:
+            self._convention = Convention(_load_math() if name == "math" else _exact)
+            self.traits = Traits(False, is_per_answer=False, is_async=False, files={})
+            return
+        function, files = _load(name)
+        caller = Caller(name, function, pauses)
+        self._convention = convention = adapt(caller, settings)
+        self.traits = Traits(
+            convention.needs_records, convention.is_per_answer, caller.is_async, files
+        )
 
-    def __call__(self, answers: list[Answer]) -> list[float]:
+    def __call__(self, answers: list[Answer]) -> list[Score]:
+        logged = Logged(len(answers))
         try:
-            result = self._score(answers)
+            result = self._convention.call(answers, logged)
+            if isinstance(result, Mapping) and result and all(map(is_list, result.values())):
+                rows = zip(*result.values(), strict=True)
+                result = [dict(zip(result, row, strict=True)) for row in rows]
             values = list(result) if is_list(result) else None
-        except MemoryError:
-            raise
         except InputError as error:
             raise InputError(f"the reward {self._name} {error}") from error
         except (Exception, SystemExit) as error:
-            raise InputError(f"the reward {self._name} raised {_describe(error)}") from error
+            if isinstance(error, MemoryError) and self._name == "math":
+                raise
+            tries = "" if isinstance(error, MemoryError | SystemExit) else self._tries
+            raise InputError(f"the reward {self._name} raised {_describe(error)}{tries}") from error
         if values is None or len(values) != len(answers):
             got = f"{result!r:.60}" if values is None else f"{len(values)} values"
             raise InputError(
                 f"the reward {self._name} returned {got} for {len(answers)} completions. "
                 "It must return a list with one number for each."
             )
-        return [self._number(value, a.text) for value, a in zip(values, answers, strict=True)]
+        return list(map(self._score, values, logged.by_answer(), answers))
 
-    def _number(self, value: Any, completion: str) -> float:
-        try:
-            if not isinstance(value, str) and math.isfinite(value):
-                return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise InputError(
-            f"the reward {self._name} returned {value!r:.60} for the completion "
-            f"{completion!r:.60}. It must return finite numbers."
-        )
+    def _score(self, result: Any, parts: dict[str, Any], answer: Answer) -> Score:
+        value = result
+        if isinstance(result, Mapping):
+            value, parts = result.get("score", result.get("reward", result)), {**parts, **result}
+        if value is not None and _number(value) is None:
+            raise InputError(
+                f"the reward {self._name} returned {result!r:.60} for the completion "
+                f"{answer.text!r:.60}. It must return finite numbers within ±{MAX_REWARD:g}, "
+                "mappings with such a 'score', or None."
+            )
+        numbers = {str(key): _number(part) for key, part in parts.items()}
+        return Score(_number(value), {k: v for k, v in numbers.items() if v is not None})
 
 
-def _load(name: str) -> Function:
-    if name == "exact":
-        return exact
-    if name == "math":
-        return _load_math()
+def _number(value: Any) -> float | None:
+    try:
+        is_number = not isinstance(value, str) and math.fabs(value) <= MAX_REWARD
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # Torch raises the last.
+        return None
+    return float(value) if is_number else None
+
+
+def _exact(answers: list[Answer], logged: Logged) -> list[float]:
+    return exact((), [a.text for a in answers], [a.example.full_label for a in answers])
+
+
+def _load_math() -> Callable[[list[Answer], Logged], list[bool]]:
+    try:
+        from minite.rewards.math_answers import is_correct
+    except ImportError as error:
+        raise InputError("the math reward needs math-verify: pip install math-verify") from error
+    is_correct("\\frac{x}{2}", "0.5x")  # Builds the parser before any clock runs.
+    return lambda answers, logged: [
+        is_correct("<think>" * a.starts_in_thought + a.text, a.example.full_label) for a in answers
+    ]
+
+
+def _load(name: str) -> tuple[Function, dict[str, str]]:
+    """The function, and the digests of its files."""
     source, colon, attribute = name.rpartition(":")
     if not colon:
         raise InputError(
             f"unknown reward '{name}'. {suggest(name, BUILT_IN)} Your own is file.py:function."
         )
     file = require_file(source, "reward file") if source.endswith(".py") else None
+    before = set(sys.modules)
     try:
         module = _import_file(file) if file else importlib.import_module(source)
+        # A lazy module imports the function only now.
+        function = attrgetter(attribute)(module) if _has(module, attribute) else None
     except (Exception, SystemExit) as error:
         raise InputError(f"importing the reward {source} raised {_describe(error)}") from error
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if attribute not in functions:
-        raise InputError(f"{source} has no function '{attribute}'. {suggest(attribute, functions)}")
-    return functions[attribute]
+    if not callable(function):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        known += getattr(module, "__all__", [])
+        raise InputError(f"{source} has no function '{attribute}'. {suggest(attribute, known)}")
+    imported = [sys.modules[key] for key in sys.modules.keys() - before]
+    return function, _digests(module if file else inspect.getmodule(function) or module, imported)
 
 
-def _load_math() -> Function:
-    try:
-        from minite.rewards.math_answers import is_correct
-    except ImportError as error:
-        raise InputError("the math reward needs math-verify: pip install math-verify") from error
-    is_correct("\\frac{1}{2}", "0.5")  # Builds the parser before any clock runs.
-    return lambda prompts, completions, labels: list(map(is_correct, completions, labels))
+def _has(module: ModuleType, attribute: str) -> bool:
+    return hasattr(module, attribute.partition(".")[0])
+
+
+def _digests(module: ModuleType, imported: Sequence[ModuleType]) -> dict[str, str]:
+    """Of the module and of what it imported from its folder. minite's own code has none."""
+    paths = [vars(one).get("__file__") for one in (module, *imported) if hasattr(one, "__dict__")]
+    if not paths[0]:
+        return {}
+    folder = Path(paths[0]).resolve().parent
+    digests = {}
+    for path in sorted({Path(path).resolve() for path in paths if isinstance(path, str)}):
+        is_ours = path.is_relative_to(Path(__file__).resolve().parents[1])
+        if path.is_relative_to(folder) and path.is_file() and not is_ours:
+            name = path.relative_to(folder)
+            if "site-packages" not in name.parts:
+                digests[str(name)] = hashlib.sha256(path.read_bytes()).hexdigest()
+    return digests
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -103,4 +179,5 @@ def _describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     ours = Path(frame.filename).parent == Path(__file__).parent or frame.filename.startswith("<")
     place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"
+    text = str(error) or ("out of memory" if isinstance(error, MemoryError) else "")
+    return f"{type(error).__name__}: {text}{place}"

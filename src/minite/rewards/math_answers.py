@@ -9,6 +9,8 @@ from typing import Any
 import math_verify
 import sympy
 
+from minite.rewards.answers import spellings
+
 _MAX_ANSWER_CHARS = 2000
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKER = re.compile(r"(?:answer\**\s*:|^\s*####(?=[^\n]*\s*\Z))\**\s*(.+)", re.I | re.M)
@@ -62,7 +64,11 @@ def _differ_in_size(first: Any, second: Any) -> bool:
     return bool(abs(first - second) > tolerance * max(abs(first), abs(second)))
 
 
-def is_correct(completion: str, label: str) -> bool:
+def is_correct(completion: str, label: object) -> bool:
+    return any(_matches(completion, spelling) for spelling in spellings(label))
+
+
+def _matches(completion: str, label: str) -> bool:
     answer, truth = _tidy(final_answer(completion)), _tidy(final_answer(label))
     if answer == truth or (_INTEGER.fullmatch(answer) and _INTEGER.fullmatch(truth)):
         return answer == truth != ""

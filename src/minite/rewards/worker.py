@@ -16,25 +16,28 @@ MATH_MEMORY_BYTES = 2 << 30
 
 
 def serve(connection: Connection) -> None:
-    """Replies to the set-up with `needs_records`, then to lists of answers with their rewards."""
-    sys.path[:], name, settings, cpu_seconds = connection.recv()
-    if name == "math":
+    """Replies to the set-up with the function's traits, then to lists of answers with scores."""
+    sys.path[:], (name, settings, seconds, retries) = connection.recv()
+    is_math = name == "math"
+    if is_math:
         logging.disable()  # or math-verify would warn that its own time limits are off
-    function = CheckedFunction(name, settings)
-    if name == "math":
+    # The pauses count against the time limit, so they are a small share of it.
+    pauses = [seconds / 120 * 2 ** min(attempt, 2) for attempt in range(retries)]
+    function = CheckedFunction(name, settings, pauses)
+    if is_math:
         hard_limit = resource.getrlimit(resource.RLIMIT_DATA)[1]
         if hard_limit == resource.RLIM_INFINITY or hard_limit > MATH_MEMORY_BYTES:
             resource.setrlimit(resource.RLIMIT_DATA, (MATH_MEMORY_BYTES, hard_limit))
-    connection.send(function.needs_records)
+    connection.send(function.traits)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     while True:
         answers = connection.recv()
         # With no handler for this timer's signal the kernel ends the process, even inside one huge
         # multiplication. It counts CPU time, so a busy machine does not change rewards.
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        rewards = function(answers)
+        signal.setitimer(signal.ITIMER_PROF, seconds if is_math else 0)
+        scores = function(answers)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        connection.send(rewards)
+        connection.send(scores)
 
 
 def _end_with_parent(parent: int) -> None:
@@ -50,7 +53,7 @@ if __name__ == "__main__":
             serve(parent_end)
         except InputError as error:
             parent_end.send(error)
-        except MemoryError:
+        except MemoryError:  # Only `math` lets it through, at its limit.
             parent_end.send(None)
         except (EOFError, ConnectionError):
             pass

@@ -13,7 +13,7 @@ from minite.support.errors import InputError
 from minite.support.json_values import json_safe
 
 FORMAT_VERSION = 1
-LOGS = ("metrics", "eval", "samples")
+LOGS = ("metrics", "eval", "eval_answers", "samples")
 _CONTENTS = ("checkpoints", "model", "tensorboard", *(f"{log}.jsonl" for log in LOGS))
 
 

@@ -11,6 +11,7 @@ from minite.data.examples import DataOptions
 from minite.objective import LossOptions
 from minite.optim import OptimOptions
 from minite.quant.recipe import Recipe
+from minite.rewards import RETRIES
 from minite.support.errors import InputError
 from minite.support.options import PathText, section, setting
 from minite.support.settings import load_settings
@@ -85,11 +86,16 @@ class LogOptions:
 class TrainConfig:
     model: ModelOptions = setting(ModelOptions, "The model to train")
     data: DataOptions = setting(DataOptions, "The prompts")
-    reward: str = setting(
-        "math", "`math`, `exact`, `file.py:function` or `package.module:function`"
+    reward: str | list[str] = setting(
+        "math", "`math`, `exact`, `file.py:function` or `package.module:function`, or a list"
     )
+    reward_weights: list[float] = setting(list, "One for each reward of a list. By default all 1")
+    reward_workers: int | None = setting(
+        None, "Most processes for a reward. Set, a function gets one group a call", ge=1, le=256
+    )
+    reward_retries: int = setting(RETRIES, "Further tries of a reward that raises", ge=0, le=20)
     reward_time_limit: float | None = setting(
-        None, "Seconds for a check. By default 5 for a built-in reward, else 60", ge=0.01, le=86400
+        None, "Seconds for a check. By default 5 for `math`, else 60", ge=0.01, le=86400
     )
     # `Recipe.resolve` checks a recipe, and also takes a `Recipe` or a path from a program.
     recipe: SkipValidation[dict[str, Any] | str] = setting(

@@ -77,6 +77,10 @@ class Journal:
         self._track(step, {f"eval_{name}": value for name, value in figures.items()})
         self.say(f"step {step}: mean reward {figures['reward']:.3f} on {self._config.eval.path}")
 
+    def record_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
+        for answer in answers:
+            self._folder.append("eval_answers", {"step": step, **answer})
+
     def record_step(
         self,
         step: int,
@@ -124,10 +128,11 @@ class Journal:
             faults.append("the loss or its gradient was not finite, so the update was skipped")
         if self._aligned and figures["gap_max_abs"] != 0:
             faults.append("this recipe should have no gap. `minite gap --align` finds its source")
-        if figures["reward_timeouts"]:
-            count = figures["reward_timeouts"]
-            faults.append(f"{count} answers scored 0 because their check ran into its limit")
-        if not figures["groups"]:
+        if count := figures["reward_timeouts"]:
+            faults.append(f"the reward ran into its limit on {count} answers")
+        if count := figures.get("reward_unscored"):
+            faults.append(f"{count} answers have no reward, and were left out of the update")
+        if not figures["groups"] and self._config.rollout.dynamic_sampling:
             faults.append("dynamic sampling found no group whose rewards differ")
         return faults
 

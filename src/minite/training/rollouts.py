@@ -12,7 +12,9 @@ from minite.data.prompts import Prompts
 from minite.distributed.ranks import Ranks
 from minite.engine.sampler import Completion, Sampler
 from minite.objective import group_advantages
-from minite.rewards import Answer, Reward
+from minite.rewards import Answer, Reward, Score
+from minite.rewards.answers import read_answer
+from minite.rewards.scores import answer_record, pass_at_n, summarise
 from minite.rollout.batches import Rollout
 from minite.support.clock import timed
 from minite.training.config import TrainConfig
@@ -25,7 +27,12 @@ _LEAST_SPREAD = 1e-6
 class Scored:
     answer: Answer
     completion: Completion
-    reward: float
+    score: Score
+
+    @property
+    def reward(self) -> float:
+        assert self.score.value is not None, "unscored answers never reach the learner"
+        return self.score.value
 
 
 @dataclass(frozen=True)
@@ -77,23 +84,27 @@ class Collector:
                 keep_routes=options.replay_routing,
             )
             sampled += scored
-            drawn = (scored[i : i + options.n] for i in range(0, len(scored), options.n))
-            groups += [g for g in drawn if not options.dynamic_sampling or _spread(g)]
+            drawn = (_known(scored[i : i + options.n]) for i in range(0, len(scored), options.n))
+            groups += filter(_spread if options.dynamic_sampling else None, drawn)
             if len(groups) >= options.prompts:
                 break
-        kept = [item for group in groups[: options.prompts] for item in group]
-        metrics = _summarise(sampled) | {"groups": len(kept) // options.n, **metrics}
-        return Experience(self._with_advantages(kept), kept, position, metrics)
+        groups = groups[: options.prompts]
+        rollouts = [rollout for group in groups for rollout in self._with_advantages(group)]
+        metrics = _summarise(sampled) | {"groups": len(groups), **metrics}
+        return Experience(rollouts, [item for group in groups for item in group], position, metrics)
 
-    def evaluate(self, prompts: Prompts) -> dict[str, float]:
-        """The mean reward on other prompts, with the same random draws each time."""
+    def evaluate(self, prompts: Prompts) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """The figures and the answers on other prompts, with the same random draws each time."""
         options = self._config.eval
         metrics: dict[str, float] = {}
         indices = range(len(prompts))
         scored = self._sample(
             prompts, indices, indices, metrics, n=options.n, temperature=options.temperature
         )
-        return _summarise(scored) | {"answers": len(scored), **metrics}
+        figures = _summarise(scored) | {"answers": len(scored), **metrics}
+        if options.n > 1:
+            figures["pass_at_n"] = pass_at_n([item.score for item in scored], options.n)
+        return figures, [answer_record(item.answer, item.score) for item in scored]
 
     def _sample(
         self,
@@ -119,26 +130,25 @@ class Collector:
         with timed(metrics, "reward", device):
             answers = []
             for index, done in enumerate(completions):
-                example, prompt = examples[index // sampling["n"]], encoded[index // sampling["n"]]
-                truncated = done.finish_reason == "length"
-                # The user's own stop token, such as a closing tag, is part of the answer.
-                is_whole = truncated or done.tokens[-1] in self._stop_tokens
-                text = prompts.decode(done.tokens if is_whole else done.tokens[:-1])
-                answers.append(Answer(example, text, prompt, done.tokens, truncated, self._step))
-            timeouts = self._reward.num_timeouts
-            rewards = self._reward(answers)
-            timeouts = self._reward.num_timeouts - timeouts
-        timeouts = sum(self._ranks.gather(timeouts))
-        metrics["reward_timeouts"] = metrics.get("reward_timeouts", 0) + timeouts
+                group, truncated = index // sampling["n"], done.finish_reason == "length"
+                answer = read_answer(
+                    prompts,
+                    examples[group],
+                    encoded[group],
+                    done.tokens,
+                    truncated,
+                    self._stop_tokens,
+                )
+                answers.append(answer._replace(step=self._step, group=group))
+            scores = self._reward.score(answers)
         return self._ranks.join(
-            [Scored(*parts) for parts in zip(answers, completions, rewards, strict=True)]
+            [Scored(*parts) for parts in zip(answers, completions, scores, strict=True)]
         )
 
-    def _with_advantages(self, scored: Sequence[Scored]) -> list[Rollout]:
+    def _with_advantages(self, group: Sequence[Scored]) -> list[Rollout]:
         limit, buffer = self._options.max_new_tokens, self._options.overlong_buffer
-        rewards = [s.reward + overlong_penalty(len(s.answer.tokens), limit, buffer) for s in scored]
-        by_group = torch.tensor(rewards, dtype=torch.float64).view(-1, self._options.n)
-        advantages = group_advantages(by_group).flatten().tolist()
+        rewards = [s.reward + overlong_penalty(len(s.answer.tokens), limit, buffer) for s in group]
+        advantages = group_advantages(torch.tensor([rewards], dtype=torch.float64))[0].tolist()
         return [
             Rollout(
                 s.answer.prompt_tokens,
@@ -147,7 +157,7 @@ class Collector:
                 advantage,
                 s.completion.routes,
             )
-            for s, advantage in zip(scored, advantages, strict=True)
+            for s, advantage in zip(group, advantages, strict=True)
         ]
 
 
@@ -156,14 +166,19 @@ def overlong_penalty(length: int, limit: int, buffer: int) -> float:
     return -max(0.0, (length - (limit - buffer)) / buffer) if buffer else 0.0
 
 
+def _known(group: Sequence[Scored]) -> list[Scored]:
+    """An answer that could not be scored takes no part in the mean, the spread or the loss."""
+    return [item for item in group if item.score.value is not None]
+
+
 def _spread(group: Sequence[Scored]) -> bool:
-    return stdev(item.reward for item in group) > _LEAST_SPREAD
+    return len(group) > 1 and stdev(item.reward for item in group) > _LEAST_SPREAD
 
 
 def _summarise(scored: Sequence[Scored]) -> dict[str, float]:
     entropy = torch.cat([item.completion.entropy for item in scored])
     return {
-        "reward": fmean(item.reward for item in scored),
+        **summarise([item.score for item in scored]),
         "entropy": fmean(entropy.tolist()),
         "length": fmean(len(item.answer.tokens) for item in scored),
         "truncated_share": fmean(item.answer.truncated for item in scored),

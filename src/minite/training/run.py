@@ -8,7 +8,7 @@ from pathlib import Path
 from minite.data.examples import Example, fingerprint, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.ranks import Ranks
-from minite.rewards import BUILT_IN, Answer, Reward
+from minite.rewards import Answer, Reward
 from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
 from minite.runs.sources import Source
@@ -52,8 +52,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     model_path = Source.find(path).folder if Path(path).expanduser().is_dir() else path
     if config.log.wandb:
         require_wandb()
-    settings = {key.replace(".", "_"): value for key, value in flatten(asdict(config))}
-    reward = resources.enter_context(Reward(config.reward, config.reward_time_limit, settings))
+    reward = resources.enter_context(_open_reward(config))
     examples, held_out = _load_data(config, reward)
 
     folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
@@ -106,11 +105,22 @@ def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
     )
 
 
+def _open_reward(config: TrainConfig) -> Reward:
+    return Reward(
+        config.reward,
+        config.reward_time_limit,
+        {key.replace(".", "_"): value for key, value in flatten(asdict(config))},
+        weights=config.reward_weights,
+        workers=config.reward_workers,
+        retries=config.reward_retries,
+    )
+
+
 def _load_data(config: TrainConfig, reward: Reward) -> tuple[list[Example], list[Example]]:
     """The training and the validation examples. One group's worth tries the reward out."""
-    needs = {"need_labels": config.reward in BUILT_IN, "keep_records": reward.needs_records}
+    needs = {"need_labels": reward.needs_labels, "keep_records": reward.needs_records}
     examples = load_examples(config.data, **needs)
-    if config.reward not in BUILT_IN:
+    if not reward.is_built_in:
         reward([Answer(examples[0], examples[0].label or "0", [0], [0])] * config.rollout.n)
     if not config.eval.path:
         return examples, []

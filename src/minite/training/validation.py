@@ -19,4 +19,6 @@ class Validation:
         every = self.config.eval.every
         is_due = step in (0, self.config.steps) or (every and step % every == 0)
         if self.held_out and is_due and not self.journal.has_evaluated(step):
-            self.journal.record_evaluation(step, self.collector.evaluate(self.held_out))
+            figures, answers = self.collector.evaluate(self.held_out)
+            self.journal.record_evaluation(step, figures)
+            self.journal.record_answers(step, answers)

@@ -1,0 +1,80 @@
+"""What the collector makes of the reward's scores."""
+
+import json
+import math
+from statistics import fmean
+
+import pytest
+
+from minite.data.examples import DataOptions, Example
+from minite.data.prompts import Prompts, load_tokenizer
+from minite.rewards.answers import read_answer
+from minite.training.learner import Learner
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def train(cli, tiny_run, tmp_path):
+    def train(source, *settings):
+        (tmp_path / "own.py").write_text(source)
+        return cli("train", *tiny_run, f"reward={tmp_path}/own.py:f", *settings)
+
+    return train
+
+
+def test_an_unscored_answer_is_left_out_of_mean_spread_and_loss(train, tmp_path, monkeypatch):
+    seen, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda s, r, *a: seen.append(r) or update(s, r, *a))
+    source = """
+def f(completions, trainer_state, **kwargs):
+    groups = [1, None, 1, 1] + [0, None, None, 4] + [None] * 4 + [None, 3, None, None]
+    return [None] * 16 if trainer_state.global_step else groups[: len(completions)]
+"""
+    assert train(source)[0] == 0
+    half = math.sqrt(0.5)
+    assert [r.advantage for r in seen[0]] == pytest.approx([0, 0, 0, -half, half, 0], abs=1e-6)
+    first, second = lines(tmp_path / "run/metrics.jsonl")
+    assert (first["reward"], first["reward_unscored"], first["groups"]) == (10 / 6, 10, 3)
+    assert (second["reward"], second["reward_unscored"], second["grad_norm"]) == (None, 16, 0)
+
+
+def test_validation_gives_pass_at_n_and_saves_its_answers(train, tmp_path):
+    source = "def f(completions): return [{'score': -1, 'acc': c < 'A'} for c in completions]"
+    options = f"eval.path={tmp_path}/prompts.jsonl", "eval.n=3", "eval.temperature=1", "steps=1"
+    assert train(source, *options)[0] == 0
+    figures = lines(tmp_path / "run/eval.jsonl")[0]
+    saved = [line for line in lines(tmp_path / "run/eval_answers.jsonl") if line["step"] == 0]
+    right = [line["answer"] < "A" for line in saved]
+    assert len(saved) == 36 and saved[3]["prompt"] == "1+1=" and saved[3]["reward"] == -1
+    assert figures["pass_at_n"] == fmean(any(right[i : i + 3]) for i in range(0, 36, 3))
+    assert 0 < figures["reward_acc"] == fmean(right) < figures["pass_at_n"]
+
+
+def test_a_judge_that_stays_down_stops_the_run_with_a_checkpoint(train, tmp_path):
+    source = """
+def f(completions, trainer_state, **kwargs):
+    if trainer_state.global_step:
+        raise ConnectionError("down")
+    return list(map(len, completions))
+"""
+    status, _, error = train(source, "reward_retries=1")
+    assert status == 2 and "ConnectionError: down" in error and "last of 2 tries" in error
+    assert (tmp_path / "run/checkpoints/step-000001").is_dir()
+
+
+def test_special_stop_tokens_and_tags_reach_the_reward(tiny_chat):
+    tokenizer = load_tokenizer(tiny_chat)
+    tokenizer.add_tokens(["<think>", "<stop>", "<other>"], special_tokens=True)
+    example = Example("a", "", "line 1")
+    prompts = Prompts([example], tokenizer, DataOptions(), 100, 1)
+    stops = prompts.token_ids(["<stop>", "</s>"])
+
+    def read(text, prompt="a"):
+        return read_answer(prompts, example, *map(tokenizer.encode, (prompt, text)), False, stops)
+
+    assert read("<think>a<other> b<stop>").text == "<think>a b<stop>"
+    assert read("b</s>").text == "b" and not read("b</s>").starts_in_thought
+    assert read("b</s>", prompt="a<think>\n").starts_in_thought
