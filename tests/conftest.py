@@ -70,6 +70,16 @@ def shared():
     return folder
 
 
+@pytest.fixture
+def stored(shared, tmp_path, monkeypatch):
+    """A writable copy of what the release stored, as the working directory."""
+    copy = shutil.copytree(shared / "released/10fd55a", tmp_path / "stored")
+    for path in (copy, *copy.rglob("*")):
+        path.chmod(0o755)
+    monkeypatch.chdir(copy)
+    return copy
+
+
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of a real pretrained model."""

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import shutil
 import subprocess
 import sys
 
@@ -57,16 +56,6 @@ def test_released_names_flags_and_settings_are_there(shared):
     command = [sys.executable, shared / "released/check_interface.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.fixture
-def stored(shared, tmp_path, monkeypatch):
-    """A writable copy of what the release stored, as the working directory."""
-    copy = shutil.copytree(shared / "released/10fd55a", tmp_path / "stored")
-    for path in (copy, *copy.rglob("*")):
-        path.chmod(0o755)
-    monkeypatch.chdir(copy)
-    return copy
 
 
 @pytest.mark.parametrize("run", ["one-process", "two-ranks"])

@@ -19,7 +19,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "data.yaml_tree": ("support.yaml_tree",),
     "diagnosis.histogram": ("runs.histogram",),
     "distributed.balance": ("training.balance",),
-    "distributed.checkpoints": ("runs.sharded_state",),
+    "distributed.checkpoints": ("runs.checkpoints",),
     "distributed.folder": ("runs.shared_folder",),
     "distributed.packing": ("distributed.sync",),
     "doctor.plan": ("training.memory_plan",),

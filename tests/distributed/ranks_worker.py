@@ -1,16 +1,20 @@
 """One rank of the checks in test_distributed.py, which compare it with a process on its own."""
 
 import sys
-from unittest.mock import patch
+from pathlib import Path
+from unittest.mock import Mock, patch
 
 import torch
 
 from minite import LossOptions, Model, ModelConfig, Sampler
 from minite.distributed.launch import join_ranks
 from minite.distributed.model import ShardedModel
+from minite.distributed.ranks import Ranks
 from minite.optim import OptimOptions
 from minite.quant.staleness import whole
 from minite.rollout.batches import Rollout
+from minite.runs.checkpoints import Saved
+from minite.runs.model_state import load_model_state, save_model_state
 from minite.training.learner import Learner
 
 # No size divides by 16 times two or three ranks. With four experts, the third rank has none.
@@ -110,8 +114,30 @@ def check_gate(ranks, prompt_length):
     assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.01
 
 
+def check_checkpoints(ranks, folder):
+    """Ranks write the very files that one process does, and read their own rows back."""
+    alone, tokenizer = Ranks(ranks.device), Mock()
+    single = Model.from_config(MOE, "nvfp4", ranks.device)
+    sharded, other = (
+        ShardedModel.on(ranks).from_config(MOE, "nvfp4", ranks.device, seed=seed) for seed in (0, 1)
+    )
+    for model in (single, sharded):
+        model.model.norm.register_buffer("statistics", torch.arange(5, device=ranks.device))
+    with patch("minite.runs.checkpoints._FILE_BYTES", 50_000):
+        save_model_state(folder / "all", sharded, tokenizer, {}, {}, ranks)
+        save_model_state(folder / f"one-{ranks.rank}", single, tokenizer, {}, {}, alone)
+    ours, theirs = (folder / name / "state.json" for name in ("all", f"one-{ranks.rank}"))
+    assert ours.read_text() == theirs.read_text() and "model-00003" in ours.read_text()
+    saved = Saved(folder / "all")
+    saved.verify(ranks)
+    load_model_state(saved, other, {}, ranks)
+    loaded = other.state_dict()
+    assert all(torch.equal(whole(loaded[name]), x) for name, x in single.state_dict().items())
+
+
 if __name__ == "__main__":
     with join_ranks(sys.argv[1]) as ranks:
+        check_checkpoints(ranks, Path(sys.argv[2]))
         for prompt_length in (2, 100):
             check_gate(ranks, prompt_length)
         for config, recipe in CASES:

@@ -47,9 +47,10 @@ def read_log(folder, name):
     return [json.loads(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
 
 
-def test_ranks_agree_with_one_process(device):
+def test_ranks_agree_with_one_process(device, tmp_path):
     for count in [2, 3] if device == "cpu" else [1]:
-        statuses, errors = run_ranks(count, Path(__file__).with_name("ranks_worker.py"), device)
+        worker = Path(__file__).with_name("ranks_worker.py")
+        statuses, errors = run_ranks(count, worker, device, tmp_path / str(count))
         assert not any(statuses), "\n".join(errors)
 
 

@@ -86,7 +86,7 @@ def test_a_signal_saves_and_stops(owner, method, number, saved, tiny_run, cli, t
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(tiny_run, cli, tmp_path):
-    def fill_the_disk(tensors, file):
+    def fill_the_disk(tensors, file, metadata):
         file.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -131,15 +131,15 @@ def test_changes_are_reported_key_by_key(tiny_run, cli, tmp_path):
 def test_a_newer_format_is_refused_by_name(file, tiny_run, tmp_path):
     run(tiny_run)
     path = tmp_path / "run" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(InputError, match="format version 3"):
         run(tiny_run)
 
 
 def test_a_damaged_checkpoint_is_named(tiny_run, tmp_path):
     run(tiny_run)
     os.truncate(tmp_path / "run/checkpoints/step-000002/tensors-00000.safetensors", 9000)
-    with pytest.raises(InputError, match=r"cannot resume from .*step-000002"):
+    with pytest.raises(InputError, match=r"step-000002/tensors-00000.safetensors does not"):
         run(tiny_run)
 
 

@@ -3,26 +3,26 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from minite.support.atomic import delete, flush, replacing
+from minite.support.atomic import delete, flush, replacing, writing
 from minite.support.errors import InputError
 from minite.support.json_values import json_safe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LOGS = ("metrics", "eval", "eval_answers", "samples")
 _CONTENTS = ("checkpoints", "model", "tensorboard", *(f"{log}.jsonl" for log in LOGS))
 
 
-def read_versioned(file: Path) -> dict[str, Any]:
+def read_versioned(file: Path, damage: Callable[[str], InputError] = InputError) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
         is_newer = content["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{file} is damaged, or was not written by minite") from error
+        raise damage(f"{file} is damaged, or was not written by minite") from error
     if is_newer:
         raise InputError(
             f"{file} has format version {content['format_version']}, and this minite reads up to "
@@ -72,7 +72,7 @@ class RunFolder:
         write_versioned(self._manifest, content)
 
     def append(self, log: str, line: dict[str, Any]) -> None:
-        with self._log(log).open("a") as file:
+        with writing(self._log(log)), self._log(log).open("a") as file:
             file.write(json.dumps(json_safe(line)) + "\n")
 
     def read(self, log: str) -> Iterator[dict[str, Any]]:
@@ -80,7 +80,8 @@ class RunFolder:
 
     def flush_logs(self) -> None:
         for file in filter(Path.exists, map(self._log, LOGS)):
-            flush(file)
+            with writing(file):
+                flush(file)
 
     def rewind_logs(self, step: int) -> None:
         """Drops the lines of later steps, which are about to run again, and a torn last line."""

@@ -1,10 +1,32 @@
 """Writes and removes files and folders so that a kill never leaves half of one under its name."""
 
+import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_STORAGE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` in the error of a full or failing disk, which by itself names no file."""
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers raise types of their own, with the number in Rust's words.
+        in_rust = re.search(r"\(os error (\d+)\)", str(error))
+        number = int(in_rust[1]) if in_rust else getattr(error, "errno", None)
+        if number not in _STORAGE_FAULTS:
+            raise
+        name = re.sub(r"\.([^/]+)\.partial(?=/|$)", r"\1", str(path))
+        raise OSError(
+            f"could not write {name}: {os.strerror(number)}. What was saved earlier is whole: "
+            "make room, and run the same command again."
+        ) from error
 
 
 @contextmanager
@@ -13,13 +35,14 @@ def replacing(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.partial")
     delete(draft)
     try:
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            flush(path)
-        if target.is_dir():
-            discard(target)
-        draft.replace(target)
-        flush(target.parent)
+        with writing(target):
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                flush(path)
+            if target.is_dir():
+                discard(target)
+            draft.replace(target)
+            flush(target.parent)
     finally:
         delete(draft)
 

@@ -3,13 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from minite.distributed.ranks import Ranks
 from minite.model import Model
 from minite.optim import ClippedAdamW
-from minite.runs.checkpoints import find_checkpoints, load_tensors, read_values, save_checkpoint
+from minite.runs.checkpoints import Saved, Tensors, find_checkpoints
 from minite.runs.folder import RunFolder
+from minite.runs.model_state import load_model_state, moments_of, save_model_state
 from minite.runs.shared_folder import replacing_together
 from minite.support.atomic import discard
 from minite.support.errors import InputError
@@ -40,7 +39,9 @@ class Saver:
         checkpoints = find_checkpoints(self.folder)
         if not checkpoints:
             return False
-        values = read_values(checkpoints[-1])
+        saved = Saved(checkpoints[-1])
+        saved.verify(self.ranks)
+        values = saved.values
         self.progress.step, self.progress.position = values["step"], values["position"]
         if self.progress.step > self.config.steps:
             raise InputError(
@@ -48,7 +49,7 @@ class Saver:
                 f"steps={self.config.steps}. Raise steps, or choose another out."
             )
         self.optimizer.num_updates = values["updates"]
-        load_tensors(checkpoints[-1], self._tensors(), self.ranks)
+        load_model_state(saved, self.model, self._moments(), self.ranks)
         return True
 
     def save_if_due(self) -> None:
@@ -62,7 +63,9 @@ class Saver:
         if not self.ranks.gather(target.exists())[0]:
             self.folder.flush_logs()
             values = asdict(self.progress) | {"updates": self.optimizer.num_updates}
-            save_checkpoint(target, self._tensors(), values, self.ranks)
+            save_model_state(
+                target, self.model, self.tokenizer, self._moments(), values, self.ranks
+            )
         for old in find_checkpoints(self.folder)[:-keep] if self.ranks.leads else []:
             discard(old)
 
@@ -76,15 +79,5 @@ class Saver:
             self.model.save_pretrained(draft)
             self.ranks.on_leader(lambda: self.tokenizer.save_pretrained(draft))
 
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name, parameter in self.model.named_parameters():
-            tensors[f"weight/{name}"] = parameter.detach()
-            if self.optimizer.num_updates:
-                for kind, moment in self.optimizer.moments(parameter).items():
-                    if self.ranks.joined:
-                        from minite.runs.sharded_state import sharded_like
-
-                        moment = sharded_like(moment, parameter)
-                    tensors[f"{kind}/{name}"] = moment
-        return tensors
+    def _moments(self) -> Tensors:
+        return moments_of(self.model, self.optimizer, self.ranks)
