@@ -1,18 +1,19 @@
 # The core library: everything that needs no nvcc.
 include(cmake/Kernels.cmake)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   csrc/recipe/*.cpp csrc/ops/*.cpp csrc/model/*.cpp csrc/sampler/*.cpp csrc/objective/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "csrc/ops/cuda/[^/]+$")
 add_library(minite_core SHARED ${core_sources})
 target_link_libraries(minite_core PUBLIC minite_options torch_core PRIVATE minite_kernels)
 # This code only calls kernels, and torch's headers are slow to optimise.
 target_compile_options(minite_core PRIVATE -O1)
-# They are slow to read too, so each folder compiles as one unit, and the operator bindings as another.
+# They are slow to read too, so each layer compiles as one unit, and ops/bindings as another.
 option(MINITE_UNITY "Compile the core library in a few large units" ON)
 set_target_properties(minite_core PROPERTIES UNITY_BUILD ${MINITE_UNITY} UNITY_BUILD_MODE GROUP)
 foreach(source ${core_sources})
-  string(REGEX MATCH "csrc/([a-z]+)/(bind_)?[a-z0-9_]+\\.cpp$" matched ${source})
-  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_2}${CMAKE_MATCH_1})
+  string(REGEX MATCH "csrc/([a-z]+)/((bindings)/|[a-z]+/)?[a-z0-9_]+\\.cpp$" matched ${source})
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1}${CMAKE_MATCH_3})
 endforeach()
 install(TARGETS minite_core LIBRARY DESTINATION minite/lib)
 

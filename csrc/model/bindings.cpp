@@ -1,8 +1,10 @@
 // The packed store and the scoring pass as torch classes.
+#include <c10/util/accumulate.h>
 #include <torch/custom_class.h>
 
 #include "model/scoring.h"
-#include "ops/binding.h"
+#include "ops/bindings/common.h"
+#include "ops/linear/linear_backward.h"
 
 namespace minite {
 namespace {
@@ -12,60 +14,79 @@ using Pass = c10::intrusive_ptr<ScoringPass>;
 using Tensors = std::vector<at::Tensor>;
 using Numbers = c10::Dict<std::string, int64_t>;
 
-Store create_store(const Numbers& sizes, const std::vector<int64_t>& sparse_layers, double epsilon,
-                   const std::vector<TextFields>& recipe, const at::Tensor& rope, bool trainable,
-                   bool sharded, bool roomy) {
-  const auto size = [&](const char* name) {
-    const int64_t value = sizes.at(name);
-    TORCH_CHECK_VALUE(value > 0 && value <= INT32_MAX, name, " must be positive, got ", value);
+// The fields of ModelConfig and LayerConfig in src/minite/model/config.py. A flag is 0 or 1.
+using Settings = c10::Dict<std::string, double>;
+
+DecoderConfig read_config(const Settings& model, const std::vector<Settings>& layers) {
+  const auto size = [&](const char* name, int least = 1) {
+    const double value = model.at(name);
+    TORCH_CHECK_VALUE(value >= least && value <= INT32_MAX, name, " must be positive, got ", value);
     return static_cast<int>(value);
   };
-  const auto flag = [&](const char* name) { return sizes.at(name) != 0; };
-  const DecoderConfig config{
+  TORCH_CHECK_VALUE(!layers.empty(), "num_layers must be positive, got 0");
+  DecoderConfig config{
       .vocab = size("vocab_size"),
       .hidden = size("hidden_size"),
       .intermediate = size("intermediate_size"),
-      .layers = size("num_layers"),
       .max_positions = size("max_positions"),
       .attention = {size("num_heads"), size("num_kv_heads"), size("head_dim")},
-      .epsilon = static_cast<float>(epsilon),
-      .qk_norm = flag("qk_norm"),
-      .qkv_bias = flag("qkv_bias"),
-      .out_bias = flag("out_bias"),
-      .mlp_bias = flag("mlp_bias"),
-      .tied = flag("tied"),
-      .sparse_layers = sparse_layers,
-      .router = {sizes.at("num_experts"), sizes.at("top_k"), flag("normalize_top_k")},
-      .expert_intermediate = sizes.at("expert_size")};
-  const Copies cached = roomy ? Copies::kAll : Copies::kNeeded;
-  const Copies copies = !trainable ? Copies::kNone : sharded ? Copies::kFromMasters : cached;
-  return c10::make_intrusive<PackedStore>(config, read_recipe(recipe), rope, copies, roomy);
+      .final_epsilon = static_cast<float>(model.at("epsilon")),
+      .tied = model.at("tied") != 0,
+      .router = {size("num_experts", 0), size("top_k", 0), model.at("normalize_top_k") != 0},
+      .expert_intermediate = size("expert_size", 0)};
+  for (const Settings& layer : layers) {
+    config.layers.push_back({.epsilon = static_cast<float>(layer.at("epsilon")),
+                             .qk_norm = layer.at("qk_norm") != 0,
+                             .qkv_bias = layer.at("qkv_bias") != 0,
+                             .out_bias = layer.at("out_bias") != 0,
+                             .mlp_bias = layer.at("mlp_bias") != 0,
+                             .sparse = layer.at("sparse") != 0});
+  }
+  return config;
 }
 
-// Each block's parameters in the order that `pack` takes them, with their shapes.
-std::vector<c10::Dict<std::string, std::vector<int64_t>>> parameter_shapes(const Store& store) {
-  std::vector<c10::Dict<std::string, std::vector<int64_t>>> blocks;
-  for (const Block& block : store->blocks()) {
-    auto& shapes = blocks.emplace_back();
+Copies copies_for(bool trainable, bool sharded, bool spare_memory) {
+  if (!trainable) return Copies::kNone;
+  if (sharded) return Copies::kFromMasters;
+  return spare_memory ? Copies::kAll : Copies::kNeeded;
+}
+
+Store create_store(const Settings& model, const std::vector<Settings>& layers, const Tensors& ropes,
+                   const std::vector<TextFields>& recipe, bool trainable, bool sharded,
+                   bool spare_memory) {
+  DecoderConfig config = read_config(model, layers);
+  for (size_t i = 0; i < layers.size(); ++i) config.layers[i].rope = ropes.at(i);
+  return c10::make_intrusive<PackedStore>(
+      config, read_recipe(recipe), copies_for(trainable, sharded, spare_memory), spare_memory);
+}
+
+// A slot's parameters with their shapes, its policy if it is a linear layer, the bytes of its copy
+// for the backward pass, and whether another slot fills it.
+using SlotFacts =
+    std::tuple<c10::Dict<std::string, std::vector<int64_t>>, TextFields, int64_t, bool>;
+
+// The slots of each block of a store that would be created so, without allocating it.
+std::vector<std::vector<SlotFacts>> plan_store(const Settings& model,
+                                               const std::vector<Settings>& layers,
+                                               const std::vector<TextFields>& recipe,
+                                               bool trainable, bool sharded, bool spare_memory) {
+  Decoder decoder;
+  decoder.config = read_config(model, layers);
+  const Copies copies = copies_for(trainable, sharded, spare_memory);
+  std::vector<std::vector<SlotFacts>> blocks;
+  for (const Block& block : lay_out_weights(decoder, read_recipe(recipe))) {
+    std::vector<SlotFacts>& slots = blocks.emplace_back();
     for (const Slot& slot : block) {
+      auto& [shapes, policy, copy_bytes, borrowed] = slots.emplace_back();
       for (const ParameterSpec& part : slot.parts) shapes.insert(part.name, part.shape);
+      borrowed = slot.borrowed;
+      if (slot.linear == nullptr) continue;
+      policy = to_text_fields(fields_of(slot.linear->policy));
+      copy_bytes =
+          c10::multiply_integers(slot.shape()) * backward_copy_width(slot.linear->policy, copies);
     }
   }
   return blocks;
-}
-
-// For each slot of a block: its parameters, and its policy if it is a linear layer. A slot that
-// another one fills has neither.
-std::vector<std::tuple<std::vector<std::string>, TextFields>> slots(const Store& store,
-                                                                    int64_t block) {
-  std::vector<std::tuple<std::vector<std::string>, TextFields>> found;
-  for (const Slot& slot : store->blocks().at(block)) {
-    auto& [names, policy] = found.emplace_back();
-    if (slot.borrowed) continue;
-    for (const ParameterSpec& part : slot.parts) names.push_back(part.name);
-    if (slot.linear != nullptr) policy = to_text_fields(fields_of(slot.linear->policy));
-  }
-  return found;
 }
 
 // For each linear layer: its policy, the back end that runs it, and on what units.
@@ -153,11 +174,10 @@ void register_pass_class() {
 void define_store_class() {
   torch::class_<PackedStore>("minite", "PackedStore")
       .def_static("create", &create_store)
-      .def("parameter_shapes", [](const Store& store) { return parameter_shapes(store); })
+      .def_static("plan", &plan_store)
       .def("pack", [](const Store& store, int64_t block,
                       const Tensors& parameters) { store->pack(block, parameters); })
       .def("load", &PackedStore::load)
-      .def("slots", [](const Store& store, int64_t block) { return slots(store, block); })
       .def("version", &PackedStore::version)
       .def("linear_layers", [](const Store& store) { return linear_layers(store); })
       .def("memory", [](const Store& store) { return memory(store); })

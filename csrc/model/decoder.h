@@ -1,28 +1,40 @@
 // A decoder-only model's sizes and packed weights: all that the forward pass reads.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
-#include "ops/linear.h"
+#include "ops/linear/linear.h"
 
 namespace minite {
+
+// What may differ from one layer to the next.
+struct LayerConfig {
+  at::Tensor rope{};  // FP32 [max_positions, head_dim]; layers may share one
+  float epsilon = 0;  // of all its norms
+  bool qk_norm = false;
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool mlp_bias = false;
+  bool sparse = false;  // its MLP is a mixture of experts
+};
 
 struct DecoderConfig {
   int64_t vocab = 0;
   int64_t hidden = 0;
   int64_t intermediate = 0;
-  int64_t layers = 0;
   int64_t max_positions = 0;  // positions are below this
   AttentionShape attention;
-  float epsilon = 0;
-  bool qk_norm = false;
-  bool qkv_bias = false;
-  bool out_bias = false;
-  bool mlp_bias = false;
+  std::vector<LayerConfig> layers{};
+  float final_epsilon = 0;
   bool tied = false;
-  std::vector<int64_t> sparse_layers{};  // rising; their MLP is a mixture of experts
   RouterShape router{};
   int64_t expert_intermediate = 0;
+
+  [[nodiscard]] int64_t num_layers() const { return std::ssize(layers); }
+  [[nodiscard]] int64_t num_sparse() const {
+    return std::ranges::count(layers, true, &LayerConfig::sparse);
+  }
 };
 
 // Gains are BF16.
@@ -40,13 +52,14 @@ struct MlpBlock {
   Linear down;
   // In a mixture of experts, gate_up and down hold all the experts.
   Linear router;              // BF16
-  int64_t sparse_index = -1;  // its place in DecoderConfig::sparse_layers
+  int64_t sparse_index = -1;  // its place among the sparse layers
 
   [[nodiscard]] bool sparse() const { return sparse_index >= 0; }
 };
 
 struct Layer {
   std::string name;
+  LayerConfig config;
   AttentionBlock attention;
   MlpBlock mlp;
 };
@@ -57,7 +70,6 @@ using Trace = std::vector<std::pair<std::string, at::Tensor>>;
 struct Decoder {
   DecoderConfig config;
   Engine engine;          // for all but the linear layers, which have their own
-  at::Tensor rope;        // FP32 [max_positions, head_dim]
   at::Tensor embeddings;  // BF16 [vocab, hidden]
   std::vector<Layer> layers;
   at::Tensor final_gain;

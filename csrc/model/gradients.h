@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/parameters.h"
-#include "ops/linear_backward.h"
+#include "ops/linear/linear_backward.h"
 
 namespace minite {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "ops/profile.h"
-#include "ops/row_backward.h"
-#include "ops/tokens.h"
+#include "ops/rows/row_backward.h"
+#include "ops/rows/tokens.h"
+#include "ops/runtime/profile.h"
 
 namespace minite {
 namespace {
@@ -73,7 +73,7 @@ at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const 
   }
   return norm_backward(decoder.engine, {.x = saved.input.sum,
                                         .gain = decoder.final_gain,
-                                        .epsilon = decoder.config.epsilon,
+                                        .epsilon = decoder.config.final_epsilon,
                                         .grad_values = at::cat(grad_values),
                                         .grad_gain = gradients.buffer_for(decoder.final_gain)});
 }

@@ -1,8 +1,8 @@
 #include "model/inference.h"
 
 #include "model/layer.h"
-#include "ops/packed_sequences.h"
-#include "ops/profile.h"
+#include "ops/attention/ragged_sequences.h"
+#include "ops/runtime/profile.h"
 
 namespace minite {
 namespace {
@@ -19,7 +19,7 @@ Hidden advance(const Decoder& decoder, const Layer& layer, const Hidden& input,
 
 void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
              const at::Tensor& cache, const at::Tensor& experts) {
-  std::vector<PackedSequence> runs;
+  std::vector<RaggedSequence> runs;
   std::vector<int32_t> tokens;
   std::vector<int32_t> host_positions;
   std::vector<int32_t> host_pages;
@@ -36,14 +36,14 @@ void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
 
   const Engine& engine = decoder.engine;
   const OpScope scope(engine.device);
-  const PackedSequences packed(runs, 0, engine.device, /*for_backward=*/false);
+  const RaggedSequences ragged(runs, 0, engine.device, /*for_backward=*/false);
   const at::Tensor positions = upload(host_positions, engine.device);
   const at::Tensor pages = upload(host_pages, engine.device);
   Hidden hidden = embed_tokens(decoder, upload(tokens, engine.device), positions);
-  const int64_t last = decoder.config.layers - 1;
+  const int64_t last = decoder.config.num_layers() - 1;
   for (int64_t i = 0; i < last; ++i) {
     const Attend attend = [&](const QkvInput& qkv) {
-      return packed.attend(engine, qkv.shape, rotate(engine, qkv, cache[i], pages)).out;
+      return ragged.attend(engine, qkv.shape, rotate(engine, qkv, cache[i], pages)).out;
     };
     hidden = advance(decoder, decoder.layers[i], hidden, positions, attend, experts);
   }
@@ -52,14 +52,14 @@ void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
 
 at::Tensor allocate_routes(const Decoder& decoder, int64_t tokens) {
   const DecoderConfig& config = decoder.config;
-  return allocate_zeros({std::ssize(config.sparse_layers), tokens, config.router.top_k}, at::kInt,
+  return allocate_zeros({config.num_sparse(), tokens, config.router.top_k}, at::kInt,
                         decoder.engine.device);
 }
 
 at::Tensor decode(const Decoder& decoder, const DecodeBatch& batch, const at::Tensor& cache) {
   const OpScope scope(decoder.engine.device);
   Hidden hidden = embed_tokens(decoder, batch.tokens, batch.positions);
-  for (int64_t i = 0; i < decoder.config.layers; ++i) {
+  for (int64_t i = 0; i < decoder.config.num_layers(); ++i) {
     const Attend attend = [&](const QkvInput& qkv) {
       return attend_cached(decoder.engine, qkv, cache[i], batch.page_table, batch.scratch);
     };

@@ -1,12 +1,12 @@
 #include "model/layer.h"
 
-#include "ops/tokens.h"
+#include "ops/rows/tokens.h"
 
 namespace minite {
 namespace {
 
-RowInput normed(const Decoder& decoder, const Hidden& input, const at::Tensor& gain) {
-  return {RowOp::kNorm, input.x, input.addend, gain, decoder.config.epsilon};
+RowInput normed(const Hidden& input, const at::Tensor& gain, float epsilon) {
+  return {RowOp::kNorm, input.x, input.addend, gain, epsilon};
 }
 
 // Runs a layer's linear steps, and records them for a trace or a backward pass.
@@ -46,13 +46,13 @@ class Projector {
   QkvInput qkv(const Hidden& input, const at::Tensor& positions, Prepared& kept) const {
     const AttentionBlock& block = layer_.attention;
     return {.shape = decoder_.config.attention,
-            .qkv = (*this)(block.qkv, normed(decoder_, input, block.gain), "input_layernorm",
-                           "self_attn.qkv_proj", kept),
+            .qkv = (*this)(block.qkv, normed(input, block.gain, layer_.config.epsilon),
+                           "input_layernorm", "self_attn.qkv_proj", kept),
             .positions = positions,
-            .rope = decoder_.rope,
+            .rope = layer_.config.rope,
             .q_gain = block.q_gain,
             .k_gain = block.k_gain,
-            .epsilon = decoder_.config.epsilon};
+            .epsilon = layer_.config.epsilon};
   }
 
  private:
@@ -111,7 +111,7 @@ LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& 
               "self_attn.o_proj", steps.attention_output);
 
   const MlpBlock& mlp = layer.mlp;
-  const RowInput mlp_input = normed(decoder, {result.input, attended}, mlp.gain);
+  const RowInput mlp_input = normed({result.input, attended}, mlp.gain, layer.config.epsilon);
   if (mlp.sparse()) {
     steps.expert_outputs = project.experts(mlp_input, replayed, result);
     if (keep == Keep::kStepsOnly) return result;
@@ -142,7 +142,8 @@ QkvInput project_qkv(const Decoder& decoder, const Layer& layer, const Hidden& i
 }
 
 Prepared final_norm(const Decoder& decoder, const Hidden& input) {
-  return prepare_input(decoder.head, normed(decoder, input, decoder.final_gain), true);
+  return prepare_input(decoder.head,
+                       normed(input, decoder.final_gain, decoder.config.final_epsilon), true);
 }
 
 }  // namespace minite

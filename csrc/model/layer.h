@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "model/decoder.h"
-#include "ops/attention.h"
+#include "ops/attention/attention.h"
 
 namespace minite {
 

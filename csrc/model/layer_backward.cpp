@@ -2,18 +2,18 @@
 
 #include <utility>
 
-#include "ops/row_backward.h"
+#include "ops/rows/row_backward.h"
 
 namespace minite {
 namespace {
 
 // Back through a norm, and into the residual stream.
-at::Tensor residual_backward(const Decoder& decoder, const at::Tensor& gain, const Prepared& input,
-                             const at::Tensor& grad_values, const at::Tensor& grad_residual,
-                             BlockGradients& gradients) {
+at::Tensor residual_backward(const Decoder& decoder, const Layer& layer, const at::Tensor& gain,
+                             const Prepared& input, const at::Tensor& grad_values,
+                             const at::Tensor& grad_residual, BlockGradients& gradients) {
   return norm_backward(decoder.engine, {.x = input.sum,
                                         .gain = gain,
-                                        .epsilon = decoder.config.epsilon,
+                                        .epsilon = layer.config.epsilon,
                                         .grad_values = grad_values,
                                         .grad_residual = grad_residual,
                                         .grad_gain = gradients.buffer_for(gain)});
@@ -48,22 +48,23 @@ at::Tensor experts_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSt
   return combine(decoder.engine, grad_rows, steps.routing.rows, {}, through_router);
 }
 
-at::Tensor mlp_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSteps& steps,
+at::Tensor mlp_backward(const Decoder& decoder, const Layer& layer, LayerSteps& steps,
                         const at::Tensor& grad_output, BlockGradients& gradients) {
+  const MlpBlock& mlp = layer.mlp;
   const at::Tensor grad = mlp.sparse()
                               ? experts_backward(decoder, mlp, steps, grad_output, gradients)
                               : gated_backward(decoder, mlp, steps, grad_output, {}, gradients);
-  return residual_backward(decoder, mlp.gain, std::exchange(steps.mlp_input, {}), grad, grad_output,
-                           gradients);
+  return residual_backward(decoder, layer, mlp.gain, std::exchange(steps.mlp_input, {}), grad,
+                           grad_output, gradients);
 }
 
 }  // namespace
 
 at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
-                          const PackedSequences& sequences, SavedLayer saved,
+                          const RaggedSequences& sequences, SavedLayer saved,
                           const at::Tensor& grad_output, BlockGradients& gradients) {
   const at::Tensor grad_residual =
-      mlp_backward(decoder, layer.mlp, saved.steps, grad_output, gradients);
+      mlp_backward(decoder, layer, saved.steps, grad_output, gradients);
   const AttentionBlock& block = layer.attention;
   at::Tensor grad = gradients.through(block.out, saved.steps.attention_output, grad_residual);
   grad = rotate_backward(
@@ -71,8 +72,8 @@ at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
       sequences.backward({saved.heads, saved.attended, grad.view_as(saved.attended.out)}),
       gradients.buffer_for(block.q_gain), gradients.buffer_for(block.k_gain));
   grad = gradients.through(block.qkv, saved.steps.attention_input, grad);
-  return residual_backward(decoder, block.gain, saved.steps.attention_input, grad, grad_residual,
-                           gradients);
+  return residual_backward(decoder, layer, block.gain, saved.steps.attention_input, grad,
+                           grad_residual, gradients);
 }
 
 }  // namespace minite

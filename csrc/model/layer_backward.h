@@ -3,7 +3,7 @@
 
 #include "model/gradients.h"
 #include "model/layer.h"
-#include "ops/packed_sequences.h"
+#include "ops/attention/ragged_sequences.h"
 
 namespace minite {
 
@@ -17,7 +17,7 @@ struct SavedLayer {
 // From the gradient of the residual stream after the layer to the one before it. It frees each
 // step of `saved` once it has used it.
 at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
-                          const PackedSequences& sequences, SavedLayer saved,
+                          const RaggedSequences& sequences, SavedLayer saved,
                           const at::Tensor& grad_output, BlockGradients& gradients);
 
 }  // namespace minite

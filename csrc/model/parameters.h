@@ -23,18 +23,25 @@ struct ParameterSpec {
 struct Slot {
   std::vector<ParameterSpec> parts;
   Linear* linear = nullptr;
-  at::Tensor tensor{};
+  at::Tensor* tensor = nullptr;
   bool borrowed = false;  // another slot packs it, as with a tied head
 
   [[nodiscard]] const at::Tensor& weight() const {
-    return linear != nullptr ? linear->weight : tensor;
+    return linear != nullptr ? linear->weight : *tensor;
   }
+  // Of all parts together.
+  [[nodiscard]] std::vector<int64_t> shape() const;
 };
 
 // What one autograd node covers. Block 0 is the embeddings, then come the layers, then the head.
 using Block = std::vector<Slot>;
 
-// Allocates the weights that `decoder.config` calls for. The slots point into `decoder`.
-std::vector<Block> allocate_weights(Decoder& decoder, const Recipe& recipe, Copies copies);
+// The one account of a model's weights and their shapes: the slots that `decoder.config` calls for,
+// pointing into `decoder`. Each linear layer gets its policy, and nothing is allocated.
+std::vector<Block> lay_out_weights(Decoder& decoder, const Recipe& recipe);
+
+// Picks the back ends, and allocates what lay_out_weights gave.
+void allocate_weights(Decoder& decoder, const std::vector<Block>& blocks, const Recipe& recipe,
+                      Copies copies, c10::Device device);
 
 }  // namespace minite

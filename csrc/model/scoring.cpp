@@ -12,16 +12,16 @@
 namespace minite {
 
 struct ScoringPass::Batch {
-  Batch(const Decoder& model, const Packing& packing, float temperature, bool gradients)
+  Batch(const Decoder& model, const RowLayout& layout, float temperature, bool gradients)
       : decoder(model),
-        sequences(packing.sequences, packing.num_dense, model.engine.device, gradients),
-        tokens(upload(packing.tokens, model.engine.device)),
-        positions(upload(packing.positions, model.engine.device)),
-        scored_rows(upload(packing.scored_rows, model.engine.device)),
-        targets{upload(packing.targets, model.engine.device), temperature},
+        sequences(layout.sequences, layout.num_dense, model.engine.device, gradients),
+        tokens(upload(layout.tokens, model.engine.device)),
+        positions(upload(layout.positions, model.engine.device)),
+        scored_rows(upload(layout.scored_rows, model.engine.device)),
+        targets{upload(layout.targets, model.engine.device), temperature},
         for_backward(gradients) {
-    if (!model.config.sparse_layers.empty()) {
-      token_rows = upload(packing.token_rows, model.engine.device);
+    if (model.config.num_sparse() > 0) {
+      token_rows = upload(layout.token_rows, model.engine.device);
     }
   }
 
@@ -50,7 +50,7 @@ struct ScoringPass::Batch {
   }
 
   const Decoder& decoder;  // Whoever holds a Batch also holds the store.
-  PackedSequences sequences;
+  RaggedSequences sequences;
   at::Tensor tokens;
   at::Tensor positions;
   at::Tensor scored_rows;
@@ -69,7 +69,7 @@ ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists
   const bool gradients = at::GradMode::is_enabled() && store_->trainable();
   const OpScope scope(decoder.engine.device);
   const auto narrowed = static_cast<float>(temperature);
-  batch_ = std::make_shared<Batch>(decoder, pack_sequences(decoder.config, prompts, responses),
+  batch_ = std::make_shared<Batch>(decoder, lay_out_rows(decoder.config, prompts, responses),
                                    narrowed == 0 ? 1.0F : narrowed, gradients);
 }
 
@@ -80,10 +80,10 @@ at::Tensor ScoringPass::scored_rows() const { return batch_->scored_rows; }
 void ScoringPass::replay(const at::Tensor& choices) {
   const DecoderConfig& config = batch_->decoder.config;
   const c10::Device device = batch_->decoder.engine.device;
-  TORCH_CHECK_VALUE(!config.sparse_layers.empty(), "routes need a model with experts");
+  TORCH_CHECK_VALUE(config.num_sparse() > 0, "routes need a model with experts");
   const OpScope scope(device);
   const Checker check("routing replay", device);
-  const int64_t layers = std::ssize(config.sparse_layers);
+  const int64_t layers = config.num_sparse();
   check.form("routes", choices, at::kInt,
              {layers, batch_->token_rows.size(0), config.router.top_k});
   check.range("the experts in routes", choices, 0, config.router.num_experts);
@@ -140,7 +140,8 @@ at::Tensor ScoringPass::embed(const Masters& masters) const {
 
 Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& masters) {
   const Decoder& decoder = batch_->decoder;
-  TORCH_CHECK_VALUE(index >= 0 && index < decoder.config.layers, "the model has no layer ", index);
+  TORCH_CHECK_VALUE(index >= 0 && index < decoder.config.num_layers(), "the model has no layer ",
+                    index);
   const bool tracked = enter(index + 1, input, masters);
   const OpScope scope(decoder.engine.device);
   const Layer& layer = decoder.layers[index];
@@ -150,7 +151,7 @@ Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& mas
   if (layer.mlp.sparse()) choices_.push_back(result.experts);
   if (!tracked) return result.output;
   // Attention is the dearest step to compute again, for the memory that its output takes.
-  if (recompute_ && !store_->roomy()) saved.attended = {};
+  if (recompute_ && !store_->has_spare_memory()) saved.attended = {};
 
   const auto backward = [batch = batch_, &layer, saved, x = result.input, recompute = recompute_](
                             const at::Tensor& grad, BlockGradients& gradients) {
@@ -166,7 +167,7 @@ Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& mas
 std::pair<at::Tensor, at::Tensor> ScoringPass::head(const Hidden& input,
                                                     const Masters& masters) const {
   const Decoder& decoder = batch_->decoder;
-  const int64_t block = decoder.config.layers + 1;
+  const int64_t block = decoder.config.num_layers() + 1;
   const bool tracked = enter(block, input, masters);
   const OpScope scope(decoder.engine.device);
   const HeadResult result = run_head(decoder, batch_->scored(input), batch_->targets);

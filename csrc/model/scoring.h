@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "model/layer.h"
-#include "model/packing.h"
+#include "model/row_layout.h"
 #include "model/store.h"
 
 namespace minite {
@@ -17,7 +17,7 @@ class ScoringPass : public torch::CustomClassHolder {
   using Masters = std::vector<at::Tensor>;
 
   // Temperature 0 scores at 1, as the sampler does. With `recompute`, a layer keeps only its input,
-  // and its attention's output if the store is roomy.
+  // and its attention's output if the store has memory to spare.
   ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists& prompts,
               const TokenLists& responses, double temperature, bool recompute);
 
@@ -27,7 +27,7 @@ class ScoringPass : public torch::CustomClassHolder {
   [[nodiscard]] at::Tensor scored_rows() const;
 
   // For a mixture of experts. Choices are int32 [sparse layers, tokens, top_k], for the tokens of
-  // Packing::token_rows. Call replay() before the layers run, and choices() after: it gives the
+  // RowLayout::token_rows. Call replay() before the layers run, and choices() after: it gives the
   // routers' own.
   void replay(const at::Tensor& choices);
   [[nodiscard]] at::Tensor choices() const;

@@ -12,7 +12,7 @@ void pack_slot(const Slot& slot, std::span<const at::Tensor> parts) {
   if (slot.linear != nullptr) {
     pack_linear(*slot.linear, parts);
   } else {
-    stack_rows(slot.tensor, parts);
+    stack_rows(*slot.tensor, parts);
   }
 }
 
@@ -26,17 +26,21 @@ void write_codes(const Checker& check, const Linear& linear, const std::vector<a
 
 }  // namespace
 
-PackedStore::PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
-                         Copies copies, bool roomy)
-    : copies_(copies), roomy_(roomy) {
+PackedStore::PackedStore(const DecoderConfig& config, const Recipe& recipe, Copies copies,
+                         bool spare_memory)
+    : copies_(copies), spare_memory_(spare_memory) {
   const c10::InferenceMode ordinary_tensors(false);  // later syncs write to them
-  const OpScope scope(rope.device());
+  const c10::Device device = config.layers.at(0).rope.device();
+  const OpScope scope(device);
   decoder_.config = config;
   decoder_.config.attention.kv_format = recipe.kv_format();
-  decoder_.rope =
-      Checker("the packed store", rope.device())
-          .input("rope", rope, at::kFloat, {config.max_positions, config.attention.head_dim});
-  blocks_ = allocate_weights(decoder_, recipe, copies);
+  for (LayerConfig& layer : decoder_.config.layers) {
+    layer.rope = Checker("the packed store", device)
+                     .input("rope", layer.rope, at::kFloat,
+                            {config.max_positions, config.attention.head_dim});
+  }
+  blocks_ = lay_out_weights(decoder_, recipe);
+  allocate_weights(decoder_, blocks_, recipe, copies, device);
   packed_.resize(blocks_.size());
   const std::string refusal = decoder_.engine.kernels->attention.refusal(decoder_.config.attention);
   TORCH_CHECK_VALUE(refusal.empty(), "the ", decoder_.engine.name(),

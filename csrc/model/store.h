@@ -11,9 +11,9 @@ namespace minite {
 
 class PackedStore : public torch::CustomClassHolder {
  public:
-  // Allocates on the device of `rope`. Nothing is usable until every block is packed.
-  PackedStore(const DecoderConfig& config, const Recipe& recipe, const at::Tensor& rope,
-              Copies copies, bool roomy);
+  // Allocates on the device of the layers' RoPE tables. Nothing is usable until every block is
+  // packed.
+  PackedStore(const DecoderConfig& config, const Recipe& recipe, Copies copies, bool spare_memory);
 
   // Its tensors keep their addresses for the store's lifetime, so captured graphs stay valid.
   // Raises if a block was never packed, or static activation scales were never calibrated.
@@ -25,7 +25,7 @@ class PackedStore : public torch::CustomClassHolder {
   [[nodiscard]] const std::vector<Block>& blocks() const { return blocks_; }
   [[nodiscard]] bool trainable() const { return copies_ != Copies::kNone; }
   // Whether the learner may trade memory for time.
-  [[nodiscard]] bool roomy() const { return roomy_; }
+  [[nodiscard]] bool has_spare_memory() const { return spare_memory_; }
 
   // Checks a block's parameters, given in the order of its slots.
   void check(int64_t block, std::span<const at::Tensor> parameters) const;
@@ -59,7 +59,7 @@ class PackedStore : public torch::CustomClassHolder {
   std::vector<Block> blocks_;
   std::vector<bool> packed_;
   Copies copies_;
-  bool roomy_;
+  bool spare_memory_;
   std::set<const Linear*> uncalibrated_;
   int64_t version_ = 0;
   Trace trace_;

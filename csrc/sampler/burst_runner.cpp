@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "model/inference.h"
-#include "ops/profile.h"
+#include "ops/runtime/profile.h"
 #include "sampler/scheduler.h"
 
 namespace minite {

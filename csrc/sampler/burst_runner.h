@@ -3,7 +3,7 @@
 #pragma once
 
 #include "model/decoder.h"
-#include "ops/graphs.h"
+#include "ops/runtime/graphs.h"
 
 namespace minite {
 

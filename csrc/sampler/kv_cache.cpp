@@ -5,14 +5,14 @@
 namespace minite {
 
 int64_t KvCache::page_bytes(const Decoder& decoder) {
-  return decoder.config.layers *
+  return decoder.config.num_layers() *
          decoder.engine.kernels->attention.page_bytes(decoder.config.attention);
 }
 
 void KvCache::resize(const Decoder& decoder, int64_t num_pages) {
   if (num_pages == this->num_pages()) return;
   release();  // first, so that the two never need memory at once
-  const int64_t layers = decoder.config.layers;
+  const int64_t layers = decoder.config.num_layers();
   bytes_ =
       allocate({layers, num_pages, page_bytes(decoder) / layers}, at::kByte, decoder.engine.device);
 }

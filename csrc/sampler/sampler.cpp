@@ -114,7 +114,7 @@ void Sampler::skip_prefill() {
 }
 
 void Sampler::keep_routes() {
-  TORCH_CHECK_VALUE(!store_->decoder().config.sparse_layers.empty(),
+  TORCH_CHECK_VALUE(store_->decoder().config.num_sparse() > 0,
                     "generate: keep_routes needs a model with experts, and this one has none");
   progress().keep_routes = true;
 }

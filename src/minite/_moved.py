@@ -32,6 +32,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "levers.smoothing": ("ptq.smoothing",),
     "levers.warm_up": ("ptq.warm_up",),
     "model.checkpoint": ("model.reader",),
+    "nn.calibration": ("quant.calibration",),
     "packing": ("quant.staleness",),
     "quantization": ("quant.tensors",),
     "recipe": ("quant.recipe",),

@@ -143,5 +143,7 @@ if __name__ == "__main__":
         for config, recipe in CASES:
             print(f"rank {ranks.rank}: {config.family}, {recipe}", file=sys.stderr, flush=True)
             # Without room, gradients are summed in every pass.
-            with patch("minite.distributed.model.has_room", return_value="2d" not in recipe):
+            with patch(
+                "minite.distributed.model.has_spare_memory", return_value="2d" not in recipe
+            ):
                 check(config, recipe, ranks)

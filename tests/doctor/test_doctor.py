@@ -47,14 +47,14 @@ def test_a_gap_of_one_bit_fails(monkeypatch):
 
 
 def test_a_failed_self_check_of_experts_is_reported(monkeypatch):
-    describe = checks.ops.describe
+    describe = checks.recipes.placement
 
     def refuse_experts(fields, device):
         if "grouped" in fields and fields["backend"] == "cpu":
             raise ValueError("backend=cpu cannot run this recipe. cpu: its self-check failed")
         return describe(fields, device)
 
-    monkeypatch.setattr(checks.ops, "describe", refuse_experts)
+    monkeypatch.setattr(checks.recipes, "placement", refuse_experts)
     result = doctor("--device", "cpu", "--recipe", "bf16")
     assert result.exit_code == 1 and "cpu, experts" in result.stdout
 

@@ -80,11 +80,11 @@ def test_recompute_and_accumulation_give_the_same_gradient(load):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_a_device_short_of_memory_gives_the_same_gradient(tiny_folder, device, monkeypatch, family):
-    roomy = minite.Model.from_pretrained(tiny_folder(family), device=device)
-    roomy.recompute = True
-    monkeypatch.setattr("minite.model.weights.has_room", lambda *_: False)
-    lean, expected = roomy.with_recipe("nvfp4"), gradient(roomy)
-    assert lean.memory()["learner_copy_bytes"] == 0 < roomy.memory()["learner_copy_bytes"]
+    ample = minite.Model.from_pretrained(tiny_folder(family), device=device)
+    ample.recompute = True
+    monkeypatch.setattr("minite.model.store.has_spare_memory", lambda *_: False)
+    lean, expected = ample.with_recipe("nvfp4"), gradient(ample)
+    assert lean.memory()["learner_copy_bytes"] == 0 < ample.memory()["learner_copy_bytes"]
     assert (gradient(lean) - expected).norm() < 0.01 * expected.norm()
 
 

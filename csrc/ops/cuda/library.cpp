@@ -5,8 +5,8 @@
 
 #include <map>
 
-#include "ops/engine.h"
-#include "ops/graphs.h"
+#include "ops/runtime/engine.h"
+#include "ops/runtime/graphs.h"
 
 namespace minite {
 namespace {

@@ -1,4 +1,8 @@
-"""Loads the compiled libraries, which register `torch.ops.minite` and `torch.classes.minite`."""
+"""Loads the compiled libraries, which register `torch.ops.minite` and `torch.classes.minite`.
+
+The modules of this package give each C++ entry point one typed function or method. The rest of
+minite calls those, and never `ops` or `classes`.
+"""
 
 import sys
 from pathlib import Path

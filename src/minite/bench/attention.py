@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from minite._native import ops
+from minite._native import attention
 from minite.bench.clocks import copies_past_cache, kernel_side, memory_bandwidth
 from minite.bench.rows import Row, compare, relative_error
 from minite.bench.workbench import Workbench
@@ -32,8 +32,8 @@ def forward(bench: Workbench, batch: int, length: int) -> Iterator[Row]:
     qkv = [bench.randn(batch * length, count, head_dim) for count in (heads, kv_heads, kv_heads)]
     offsets = torch.arange(batch + 1, dtype=torch.int32, device=bench.device) * length
     by_head = [x.unflatten(0, (batch, length)).transpose(1, 2) for x in qkv]
-    attend = partial(ops.attend, *qkv, offsets, offsets, length, check_values=False)
-    error = relative_error(attend()[0], _sdpa(*by_head).transpose(1, 2).flatten(0, 1))
+    attend = partial(attention.attend, *qkv, offsets=offsets, longest=length)
+    error = relative_error(attend(), _sdpa(*by_head).transpose(1, 2).flatten(0, 1))
 
     def speed(seconds: float) -> dict[str, float]:
         return {"tflops": 2 * batch * heads * length**2 * head_dim / seconds / 1e12}
@@ -61,25 +61,24 @@ def _decode_side(bench: Workbench, batch: int, context: int, kv_cache: str) -> S
     integers = partial(torch.arange, dtype=torch.int32, device=bench.device)
     zeros = partial(torch.zeros, dtype=torch.uint8, device=bench.device)
     pages = context // _PAGE_TOKENS + 1
-    page_bytes, scratch_bytes = ops.cache_sizes(*bench.heads, bench.device, kv_cache, batch, pages)
+    form = attention.CacheForm(*bench.heads, kv_cache)
+    page_bytes, scratch_bytes = attention.cache_sizes(
+        form, bench.device, rows=batch, max_pages=pages
+    )
     rope = bench.randn(pages * _PAGE_TOKENS, head_dim).float()
     width = (heads + 2 * kv_heads) * head_dim
 
     page, slots = zeros(1, page_bytes), integers(_PAGE_TOKENS)
-    ops.rotate(
-        bench.randn(len(slots), width), slots, rope, heads, kv_heads, page, 0 * slots, kv_cache
-    )
+    qkv = bench.randn(len(slots), width)
+    attention.write_cache(qkv, form, positions=slots, rope=rope, cache=page, pages=0 * slots)
     step = partial(
-        ops.decode,
+        attention.decode,
         bench.randn(batch, width),
-        0 * integers(batch) + context,
-        rope,
-        heads,
-        kv_heads,
+        form,
+        positions=0 * integers(batch) + context,
+        rope=rope,
         page_table=integers(batch * pages).view(batch, pages),
         scratch=zeros(scratch_bytes),
-        kv_cache=kv_cache,
-        check_values=False,
     )
     num_bytes = batch * context * page_bytes // _PAGE_TOKENS
     # At least two, as in a model: a launch may read its pages before the one ahead of it ends.

@@ -1,17 +1,20 @@
 """`minite bench gemm`: the four matrix products of a decoder layer, with cold weights."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from minite._native import classes, ops
+from minite._native import gemm
+from minite._native.formats import quantize_weight
 from minite.bench.clocks import copies_past_cache, kernel_side
 from minite.bench.rows import Row, compare, relative_error
 from minite.bench.workbench import Workbench
+from minite.model import ModelConfig
+from minite.model.store import plan
 from minite.quant.recipe import Recipe
-from minite.quant.tensors import quantize
 from minite.support.race import Side, race
 
 # From an input and a weight: the bytes of the weight as stored, and a function that copies it and
@@ -20,19 +23,16 @@ Product = tuple[int, Callable[[], Callable[[], Tensor]]]
 Method = Callable[[Tensor, Tensor], Product]
 
 
-def layer_shapes(bench: Workbench) -> dict[str, tuple[int, int]]:
-    heads, kv_heads, head_dim = bench.heads
-    hidden, wide = bench.config.hidden_size, bench.config.intermediate_size
-    return {
-        "qkv": ((heads + 2 * kv_heads) * head_dim, hidden),
-        "out": (hidden, heads * head_dim),
-        "gate_up": (2 * wide, hidden),
-        "down": (hidden, wide),
-    }
+def layer_shapes(config: ModelConfig) -> dict[str, list[int]]:
+    """[n, k] of the GEMMs of a layer without experts."""
+    slots = plan(replace(config, sparse_layers=()))[1]
+    parts = [list(slot.shapes.values()) for slot in slots if slot.policy]
+    shapes = [[sum(n for n, _ in gemm_parts), gemm_parts[0][1]] for gemm_parts in parts]
+    return dict(zip(("qkv", "out", "gate_up", "down"), shapes, strict=True))
 
 
 def layer(bench: Workbench, rows: int) -> Iterator[Row]:
-    shapes = layer_shapes(bench)
+    shapes = layer_shapes(bench.config)
     operands = {name: (bench.randn(rows, k), bench.randn(n, k)) for name, (n, k) in shapes.items()}
     yield from _contest(bench, f"gemm {rows}", list(operands.values()))
     if bench.each_gemm:
@@ -90,23 +90,23 @@ def _ours(recipe: Recipe, quantising: bool, x: Tensor, weight: Tensor) -> Produc
     n, k = weight.shape
     stored, multipliers = weight, None
     if recipe.weights == "nvfp4":
-        q = quantize(weight, outer="tensor", rule=recipe.rule)
-        stored = ops.pack_weight(q.codes, q.block_scales, fields)
-        multipliers = q.multiplier.repeat(n)
+        q = quantize_weight(weight, fields)
+        stored = gemm.pack_weight(q.codes, q.block_scales, fields)
+        multipliers = q.multipliers.repeat(n)
     is_static = recipe.activations != "bf16" and recipe.activation_outer == "static"
     prepare = partial(
-        ops.prepare, x, fields, amax=x.abs().max().float()[None] if is_static else None
+        gemm.prepare, x, fields, amax=x.abs().max().float()[None] if is_static else None
     )
     ready = prepare()
 
     def multiply(stored: Tensor) -> Tensor:
-        data, row_multipliers, *_ = prepare() if quantising else ready
-        return ops.gemm(data, row_multipliers, stored, multipliers, k, fields)
+        operand = prepare() if quantising else ready
+        return gemm.gemm(operand, stored, fields, multipliers=multipliers, k=k)
 
     def as_layer() -> Callable[[], Tensor]:
         policy = fields | {"activation_outer": recipe.activation_outer}
-        layer = classes.PackedLinear.create("gemm", policy, [n, k], False, "copy", 0.0, x.device)
-        layer.pack(weight, None, None)
+        layer = gemm.PackedLinear("gemm", policy, [n, k], x.device)
+        layer.pack(weight)
         return partial(layer.forward, (x, None, None, None))
 
     # On the CPU no graph hides the operators' checks, which take as long as one row's product. A

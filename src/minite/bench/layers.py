@@ -7,7 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from minite._native import classes, ops
+from minite._native.gemm import prepare
+from minite._native.model import ScoringPass
+from minite._native.routing import route
 from minite.bench.clocks import copies_past_cache, kernel_side
 from minite.bench.gemm import layer_shapes
 from minite.bench.rows import Row, compare, relative_error
@@ -24,7 +26,7 @@ _CALLS = 10
 
 def linear(bench: Workbench, rows: int) -> Iterator[Row]:
     """The forward pass of a decoder layer's four `nn.Linear`s, called from Python one by one."""
-    shapes = layer_shapes(bench).values()
+    shapes = layer_shapes(bench.config).values()
     inputs = [bench.randn(rows, k) for _, k in shapes]
 
     def side(make: Callable[..., torch.nn.Module]) -> Side:
@@ -46,7 +48,7 @@ def experts(bench: Workbench, tokens: int) -> Iterator[Row]:
     """A layer's two grouped GEMMs with cold weights, gathering, SwiGLU and quantising included."""
     config = _sparse_config(bench)
     count, x = config.num_experts, bench.randn(tokens, config.hidden_size)
-    _, _, offsets, _, sources = ops.route(bench.randn(tokens, count), count, config.top_k)
+    offsets, _, sources = route(count, config.top_k, logits=bench.randn(tokens, count))
     spans = [(e, slice(*ends)) for e, ends in enumerate(pairwise(offsets.tolist()))]
     spans = [(e, rows) for e, rows in spans if rows.stop > rows.start]
     make = partial(Experts, count, config.hidden_size, config.expert_size, bench.device, x.dtype)
@@ -59,7 +61,7 @@ def experts(bench: Workbench, tokens: int) -> Iterator[Row]:
     def loop(layer: Experts) -> Tensor:
         gathered = x[sources]
         gate_up = torch.cat([gathered[rows] @ layer.gate_up_proj[e].T for e, rows in spans])
-        gated = ops.prepare(gate_up, {"weights": "bf16"}, "swiglu")[0]
+        gated = prepare(gate_up, {"weights": "bf16"}, op="swiglu").data
         return torch.cat([gated[rows] @ layer.down_proj[e].T for e, rows in spans])
 
     def side(recipe: str, run: Callable[[Experts], Tensor]) -> Side:
@@ -91,9 +93,7 @@ def moe(bench: Workbench, tokens: int) -> Iterator[Row]:
     def trial(recipe: str) -> Trial:
         model = masters.with_recipe(recipe)
         prompts = [[0]] * len(responses)
-        scoring = classes.ScoringPass.create(
-            model.packed(), prompts, responses, 1.0, bench.recompute
-        )
+        scoring = ScoringPass(model.packed(), prompts, responses, recompute=bench.recompute)
 
         def run() -> None:
             model.zero_grad()

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import torch
 
-from minite._native import ops, resolve_device
+from minite._native import resolve_device
+from minite._native.recipes import placement
 from minite.bench.clocks import memory_bandwidth
 from minite.bench.rows import Row, compare
 from minite.model import Model, ModelConfig, files
@@ -57,7 +58,7 @@ class Workbench:
 
     def describe(self) -> dict[str, Any]:
         fields = {"weights": "nvfp4", "activations": "nvfp4"}
-        backend, units = ops.describe(fields, self.device)
+        backend, units = placement(fields, self.device)
         cpu = f"CPU, {torch.get_num_threads()} threads"
         return {
             "device": torch.cuda.get_device_name(self.device) if self.on_gpu else cpu,

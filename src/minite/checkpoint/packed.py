@@ -1,12 +1,12 @@
 """Master weights on their way into an export layout, one GEMM at a time."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from minite._native import ops
+from minite._native.formats import quantize_weight, rule_range
+from minite._native.recipes import Policy, name_matches
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     LAYOUTS,
@@ -19,7 +19,6 @@ from minite.model.layouts import (
 )
 from minite.quant.recipe import Recipe, RecipeLike
 from minite.quant.staleness import whole
-from minite.quant.tensors import quantize
 from minite.support.errors import InputError, suggest
 
 FORMATS = (*LAYOUTS, "bf16")
@@ -66,7 +65,7 @@ def find_layout(format: str) -> Layout | None:
 def check_exportable(recipe: Recipe, parameters: Iterable[str]) -> None:
     names = list(parameters)
     for pattern in (*recipe.keep_bf16, *recipe.overrides):
-        if not any(ops.name_matches(pattern, name) for name in [*names, "lm_head"]):
+        if not any(name_matches(pattern, name) for name in [*names, "lm_head"]):
             raise InputError(f"the recipe's pattern '{pattern}' matches no layer")
     for group in fused_groups(filter(is_linear, names)):
         policy, *others = (recipe.policy_for(layer_of(name)) for name in group)
@@ -99,9 +98,8 @@ def quantized_items(
             yield from ((f"{layer}.weight", matrix) for layer, matrix in layers.items())
             continue
         scale = input_amax.get(layer_of(group[0])) if policy["activations"] == "nvfp4" else None
-        for siblings in fused_groups(layers):
-            amax = max(_amax(layer, layers[layer]) for layer in siblings)
-            yield from ((layer, _pack(layers[layer], policy, amax, scale)) for layer in siblings)
+        weight = torch.cat([*tensors.values()]) if len(group) > 1 else tensors[group[0]]
+        yield from _quantized_layers(weight, layers, policy, scale)
 
 
 def stored_tensors(item: Item, layout: Layout | None) -> dict[str, Tensor]:
@@ -113,17 +111,20 @@ def stored_tensors(item: Item, layout: Layout | None) -> dict[str, Tensor]:
     return layout.tensors(name, value)
 
 
-def _amax(layer: str, matrix: Tensor) -> float:
-    amax = torch.stack(matrix.aminmax()).abs().max().item()
-    if not math.isfinite(amax):
+def _quantized_layers(
+    weight: Tensor, layers: Mapping[str, Tensor], policy: Policy, input_amax: float | None
+) -> Iterator[Item]:
+    """Quantises one GEMM's weight as the store does, and cuts it into the layers it is made of."""
+    made = quantize_weight(weight, policy)
+    if not made.amax.isfinite().all():
+        layer = next(name for name, matrix in layers.items() if not matrix.isfinite().all())
         raise InputError(f"{layer}.weight holds NaN or infinity, so it cannot be quantised")
-    return amax
-
-
-def _pack(
-    matrix: Tensor, policy: Mapping[str, str], amax: float, input_amax: float | None
-) -> PackedWeight:
-    rule = policy["rule"]
-    q = quantize(matrix, "tensor", policy["weight_block"], rule, amax)
-    weight = PackedWeight(q.codes, q.block_scales, amax, ops.rule_range(rule), input_amax)
-    return weight.rescaled(FP8_EXACT_WIDENING) if rule == "fp8_exact" else weight
+    sizes, rule = [len(matrix) for matrix in layers.values()], policy["rule"]
+    by_row = made.amax.cpu().expand(weight.shape[:-1]).flatten()
+    columns = made.codes.flatten(0, -2), made.block_scales.flatten(0, -2), by_row
+    for layer, codes, scales, amax in zip(layers, *(c.split(sizes) for c in columns), strict=True):
+        # Tensors that share memory cannot be saved, and would travel whole.
+        own = PackedWeight(
+            codes.clone(), scales.clone(), amax[0].item(), rule_range(rule), input_amax
+        )
+        yield layer, own.rescaled(FP8_EXACT_WIDENING) if rule == "fp8_exact" else own

@@ -50,7 +50,7 @@ def print_plan(
 
 def _read_sizes(path: str) -> Any:
     from minite.model import ModelConfig, files
-    from minite.model.config import SHAPES
+    from minite.model.shapes import SHAPES
 
     if path.lower() in SHAPES and not os.path.exists(path):
         return ModelConfig.named(path)

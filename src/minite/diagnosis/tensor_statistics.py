@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from minite._native.formats import shared_amax
 from minite.model import Model
 from minite.nn.layer import Layer
 from minite.quant.staleness import whole
@@ -73,8 +74,8 @@ class _Watched:
     def add_weight(self, weight: Tensor, sharers: list[Tensor]) -> None:
         """`sharers` have one outer scale with it."""
         outer, block, rule = (self.policy[k] for k in ("weight_outer", "weight_block", "rule"))
-        shared = outer == "tensor" and len(sharers) > 1
-        amax = max(_rounded(whole(w)).abs().max().item() for w in sharers) if shared else None
+        shared = shared_amax(list(map(whole, sharers)), self.policy) if len(sharers) > 1 else None
+        amax = None if shared is None else shared.item()
         for matrix in _rounded(whole(weight)).view(-1, *weight.shape[-2:]):
             self.sums["weight"].add(matrix, *_nvfp4(matrix, outer, block, rule, amax))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minite._native import ops
+from minite._native import formats, gemm, recipes
 from minite.engine.sampler import Sampler
 from minite.model import Model
 from minite.quant.recipe import Recipe
@@ -38,7 +38,7 @@ class RecipeCheck:
 def check_recipe(recipe: Recipe, device: torch.device) -> RecipeCheck:
     """Raises ValueError if the recipe cannot run on the device."""
     fields = {name: getattr(recipe, name) for name in ("weights", "activations", "rule", "backend")}
-    backend, units = ops.describe(fields, device)
+    backend, units = recipes.placement(fields, device)
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(rows, 400, generator=generator).bfloat16() for rows in (33, 130))
     expected = _linear(x, weight, fields | {"backend": "reference"})
@@ -50,12 +50,17 @@ def check_recipe(recipe: Recipe, device: torch.device) -> RecipeCheck:
 def _linear(x: Tensor, weight: Tensor, fields: dict[str, str]) -> Tensor:
     multipliers = None
     if fields["weights"] == "nvfp4":
-        codes, scales, multipliers = ops.quantize(
-            weight, "row", "1d", fields["rule"], None, fields["backend"]
+        codes, scales, multipliers = formats.quantize(
+            weight,
+            outer="row",
+            block="1d",
+            rule=fields["rule"],
+            amax=None,
+            backend=fields["backend"],
         )
-        weight = ops.pack_weight(codes, scales, fields)
-    operand = ops.prepare(x, fields)[:2]
-    return ops.gemm(*operand, weight, multipliers, x.shape[1], fields).double().cpu()
+        weight = gemm.pack_weight(codes, scales, fields)
+    operand = gemm.prepare(x, fields)
+    return gemm.gemm(operand, weight, fields, multipliers=multipliers, k=x.shape[1]).double().cpu()
 
 
 def _gap(recipe: Recipe, device: torch.device) -> float:

@@ -4,7 +4,7 @@ import platform
 
 import torch
 
-from minite._native import ops
+from minite._native import recipes
 from minite.support.build import VERSION
 
 
@@ -14,13 +14,13 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         "python": platform.python_version(),
         "torch": torch.__version__,
         "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",
-        "instruction_sets": ", ".join(ops.instruction_sets()),
+        "instruction_sets": ", ".join(recipes.instruction_sets()),
         "gpus": "; ".join(map(_describe_gpu, range(torch.cuda.device_count()))) or "none",
         "device": str(device),
     }
     if torch.cuda.is_available():
         try:
-            ops.backends(torch.device("cuda"))
+            recipes.backends(torch.device("cuda"))
         except ValueError as reason:
             facts["gpus"] += f" (unused: {reason})"
     return facts
@@ -40,12 +40,12 @@ def describe_backends(device: torch.device) -> dict[str, str]:
     def state(name: str, **more: str) -> str:
         fields = {"weights": "nvfp4", "activations": "nvfp4", "backend": name, **more}
         try:
-            return ops.describe(fields, device)[1]
+            return recipes.placement(fields, device).units
         except ValueError as refusal:
             return f"unavailable: {str(refusal).partition(f' {name}: ')[2]}"
 
     found = {}
-    for name in ops.backends(device):
+    for name in recipes.backends(device):
         found[name] = state(name)
         if (experts := state(name, grouped="true")) != found[name]:
             found[f"{name}, experts"] = experts

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from minite import _native
+from minite._native.sampler import SamplerCore, SamplerStats
+from minite.engine import timing
+from minite.engine.memory import free_memory
 from minite.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,16 +34,6 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     routes: torch.Tensor | None = None
     """With `keep_routes`, the experts that `Model.log_probs(routes=)` replays."""
-
-
-class SamplerStats(NamedTuple):
-    """What the latest call took."""
-
-    steps: int
-    prefill_tokens: int
-    preemptions: int
-    cache_tokens: int
-    cache_bytes: int
 
 
 class Sampler:
@@ -70,16 +60,15 @@ class Sampler:
         cuda_graphs: bool = True,
     ) -> None:
         self.model = model
-        self._sizes = (
-            None if cache_tokens is None else _integer("cache_tokens", cache_tokens),
-            _integer("max_batch", max_batch),
-            _integer("prefill_tokens", prefill_tokens),
+        self._cache_tokens = (
+            None if cache_tokens is None else _integer("cache_tokens", cache_tokens)
         )
+        self._max_batch = _integer("max_batch", max_batch)
+        self._prefill_tokens = _integer("prefill_tokens", prefill_tokens)
         self._burst_steps = None if burst_steps is None else _integer("burst_steps", burst_steps)
         self._cuda_graphs = bool(cuda_graphs)
         self._lock = threading.Lock()
-        self._store: Any = None
-        self._bind()
+        self._core = self._new_core()
 
     def generate(
         self,
@@ -120,61 +109,34 @@ class Sampler:
             stops += [token for token in config.stop_tokens if 0 <= token < config.vocab_size]
 
         with self._lock:
-            self._bind()
-            self._engine.start(
+            core = self._current_core()
+            core.start(
                 token_ids,
-                n,
-                _integers("max_new_tokens", max_new_tokens),
-                float(temperature),
-                float(top_p),
-                _integer("top_k", top_k),
-                _integer("seed", seed),
-                _integers("request_ids", request_ids),
-                stops,
-                free_memory(self.model.device),
+                n=n,
+                max_new_tokens=_integers("max_new_tokens", max_new_tokens),
+                temperature=float(temperature),
+                top_p=float(top_p),
+                top_k=_integer("top_k", top_k),
+                seed=_integer("seed", seed),
+                request_ids=_integers("request_ids", request_ids),
+                stop_tokens=stops,
+                free_bytes=free_memory(self.model.device),
+                keep_routes=keep_routes,
             )
-            if keep_routes:
-                self._engine.keep_routes()
-            self._drain()
-            flat = self._engine.finish()
-        done, width = [], 4 if keep_routes else 3
-        for first in range(0, len(flat), width):
-            ids, log_probs, entropy, *routes = flat[first : first + width]
-            tokens = ids.tolist()
+            # The loop is in Python so that Ctrl-C can end it.
+            while core.advance():
+                pass
+            answers = core.finish()
+        done = []
+        for answer in answers:
+            tokens = answer.tokens.tolist()
             reason: Literal["stop", "length"] = "stop" if tokens[-1] in stops else "length"
-            done.append(Completion(tokens, log_probs, entropy, reason, *routes))
+            done.append(Completion(tokens, answer.log_probs, answer.entropy, reason, answer.routes))
         return done
 
     def stage_decode(self, batch: int, context: int, steps: int) -> Callable[[], None]:
-        """For timing: a function that runs `steps` decode steps of `batch` long sequences, once.
-
-        Nothing is prefilled. Each sequence has `context` tokens in pages of its own, filled with
-        stand-in keys and values, and has run one burst to warm up.
-        """
-        self._bind()
-        total = self._burst + steps
-        if context + total > self.model.config.max_positions:
-            raise InputError(
-                f"a context of {context} tokens and {total} decode steps do not fit the model's "
-                f"{self.model.config.max_positions} positions"
-            )
-        prompts = [[i % self.model.config.vocab_size] * context for i in range(batch)]
-        free_bytes = free_memory(self.model.device)
-        self._engine.start(
-            prompts, 1, [total] * batch, 1.0, 1.0, 0, 0, [*range(batch)], [], free_bytes
-        )
-        self._engine.skip_prefill()
-        self._engine.advance()
-
-        def run() -> None:
-            self._drain()
-            if self.stats.steps != total:
-                raise InputError(
-                    f"{batch} sequences of {context} tokens do not fit one batch with a cache of "
-                    f"{self.stats.cache_tokens} tokens"
-                )
-
-        return run
+        """For timing: see `minite.engine.timing.stage_decode`."""
+        return timing.stage_decode(self._current_core(), self.model, batch, context, steps)
 
     def sync(self) -> None:
         """Repacks the weights, as `minite.sync(model)` does."""
@@ -183,39 +145,29 @@ class Sampler:
     def release(self) -> None:
         """Frees the KV cache until the next call, to make room for an update."""
         with self._lock:
-            self._engine.release()
+            self._core.release()
 
     @property
     def stats(self) -> SamplerStats:
-        return SamplerStats(*self._engine.stats())
+        return self._core.stats()
 
-    def _drain(self) -> None:
-        # The loop is in Python so that Ctrl-C can end it.
-        while self._engine.advance():
-            pass
-
-    def _bind(self) -> None:
+    def _current_core(self) -> SamplerCore:
         """Syncs stale weights, and follows the model if it has moved to another device."""
-        store = self.model.packed()
-        if store is self._store:
-            return
+        if self.model.packed() is not self._core.store:
+            self._core = self._new_core()
+        return self._core
+
+    def _new_core(self) -> SamplerCore:
         # On the CPU a round trip costs nothing, and an ended row would cost a full row's work.
         default_burst = _GPU_BURST_STEPS if self.model.device.type == "cuda" else 1
-        self._burst = default_burst if self._burst_steps is None else self._burst_steps
-        self._engine = _native.classes.Sampler.create(
-            store, *self._sizes, self._burst, self._cuda_graphs
+        return SamplerCore(
+            self.model.packed(),
+            cache_tokens=self._cache_tokens,
+            max_batch=self._max_batch,
+            prefill_tokens=self._prefill_tokens,
+            burst_steps=default_burst if self._burst_steps is None else self._burst_steps,
+            cuda_graphs=self._cuda_graphs,
         )
-        self._store = store
-
-
-def free_memory(device: torch.device) -> int:
-    """Bytes that new tensors on the device could take."""
-    if device.type != "cuda":
-        return 1024 * int(
-            re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]
-        )
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _integer(name: str, value: Any) -> int:

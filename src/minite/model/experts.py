@@ -24,7 +24,12 @@ def join_routes(routes: Sequence[Any], lengths: list[int], layers: int, top_k: i
         if length and (got != wanted or route.is_floating_point()):
             raise InputError(f"routes {index} must be an integer tensor {wanted}, got {got}")
     used = [route for route, length in zip(routes, lengths, strict=True) if length]
-    return torch.cat(used).int().transpose(0, 1)
+    joined = torch.cat(used)
+    narrowed = joined.int()
+    # The core checks the range, but a larger id would have wrapped into it by then.
+    if joined.element_size() > 4 and len(wrapped := joined[narrowed.long() != joined.long()]):
+        raise InputError(f"routes name the expert {wrapped[0].item()}, which the model lacks")
+    return narrowed.transpose(0, 1)
 
 
 class RoutingTally:

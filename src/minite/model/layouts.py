@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from minite._native import ops
+from minite._native import formats
 
 BLOCK_SIZE = 16
 BLOCK_SCALES = "weight_scale"
 NOTES_FILE = "minite.json"
 """Holds the recipe and each amax, which the layouts have no place for."""
-INPUT_RANGE = ops.rule_range("max")
+INPUT_RANGE = formats.rule_range("max")
 """Other engines quantise activations by the rule `max`."""
 FP8_EXACT_WIDENING = 4.0
 """Stored `fp8_exact` block scales are this much larger: Marlin wants them at 2^-6 or more."""
@@ -46,7 +46,7 @@ class PackedWeight:
     def dequantize(self) -> Tensor:
         # With this amax the rule's own outer scale is 1, up to rounding.
         unit = torch.tensor([INPUT_RANGE], device=self.codes.device)
-        values = ops.dequantize(self.codes, self.block_scales, unit, "max")
+        values = formats.dequantize(self.codes, self.block_scales, amax=unit, rule="max")
         return values.bfloat16().float().mul_(self.multiplier)  # code * scale is exact in BF16
 
     def rescaled(self, factor: float) -> PackedWeight:

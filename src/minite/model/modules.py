@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor, nn
+
+from minite._native.model import ScoringPass
 
 
 class DecoderLayer(nn.Module):
@@ -15,7 +16,7 @@ class DecoderLayer(nn.Module):
         self.index = index
         self._names = [name.removeprefix(f"model.layers.{index}.") for name in names]
 
-    def forward(self, scoring: Any, x: Tensor, addend: Tensor | None) -> list[Tensor]:
+    def forward(self, scoring: ScoringPass, x: Tensor, addend: Tensor | None) -> list[Tensor]:
         return scoring.layer(self.index, x, addend, fetch(self, self._names))
 
 

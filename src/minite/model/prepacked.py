@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from minite._native.model import PackedStore, StoredCodes
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     PackedWeight,
@@ -61,23 +61,24 @@ def fit_recipe(checkpoint: Checkpoint, shapes: Shapes, named: Recipe | None) -> 
 
 
 def load_codes(
-    checkpoint: Checkpoint, store: Any, recipe: Recipe, device: torch.device
+    checkpoint: Checkpoint, store: PackedStore, device: torch.device
 ) -> dict[str, float]:
     """Fills the store of a fitted recipe, and returns its static activation scales."""
     input_amax: dict[str, float] = {}
-    for index, block in enumerate(store.parameter_shapes()):
+    for index, block in enumerate(store.blocks):
         plain: dict[str, Tensor] = {}
-        ready = {}
-        for group in fused_groups(block):
-            policy = recipe.policy_for(layer_of(group[0]))
-            if not is_linear(group[0]) or policy["weights"] == "bf16":
-                plain |= {n: checkpoint.read(n, block[n]).to(device, torch.bfloat16) for n in group}
+        quantised = {}
+        for slot in (slot for slot in block if not slot.borrowed):
+            if not slot.is_quantised:
+                for name, shape in slot.shapes.items():
+                    plain[name] = checkpoint.read(name, shape).to(device, torch.bfloat16)
                 continue
-            tensors, amax = _read_gemm(checkpoint, {n: block[n] for n in group}, policy["rule"])
-            ready[group[0]] = [tensor.to(device) for tensor in tensors]
-            if amax is not None and store.input_amax(layer_of(group[0])) is not None:
-                input_amax |= dict.fromkeys(map(layer_of, group), amax)
-        store.load(index, plain, ready)
+            tensors, amax = _read_gemm(checkpoint, slot.shapes, slot.policy["rule"])
+            first = next(iter(slot.shapes))
+            quantised[first] = StoredCodes(*(tensor.to(device) for tensor in tensors))
+            if amax is not None and store.has_static_scale(layer_of(first)):
+                input_amax |= dict.fromkeys(map(layer_of, slot.shapes), amax)
+        store.load(index, plain=plain, quantised=quantised)
     return input_amax
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from minite._native import ops
+from minite._native.recipes import name_matches, placement
 from minite.nn.grouped import Experts
 from minite.nn.layer import Layer
 from minite.nn.linear import Linear
@@ -99,7 +99,7 @@ def _weights(name: str, module: nn.Module) -> dict[str, Any]:
 def _check_patterns(recipe: Recipe, layers: dict[str, nn.Module]) -> None:
     names = [part for name, module in layers.items() for part in _weights(name, module)]
     for entry in recipe.entries()[1:]:
-        if not any(ops.name_matches(entry["pattern"], name) for name in names):
+        if not any(name_matches(entry["pattern"], name) for name in names):
             example = f" Layers have names like {names[0]}" if names else ""
             raise InputError(
                 f"the recipe's pattern '{entry['pattern']}' matches no layer.{example}"
@@ -163,7 +163,7 @@ def _describe(name: str, module: nn.Module, recipe: Recipe) -> str:
         note = "{weights} weights x {activations} activations".format(**policy)
         if not weight.is_meta:
             try:
-                note += " on {} ({})".format(*ops.describe(policy, weight.device))
+                note += " on {} ({})".format(*placement(policy, weight.device))
             except ValueError as error:
                 raise InputError(f"{part}: {error}") from None
         if (padded := padded_shape(weight.shape, policy)) != list(weight.shape):

@@ -2,17 +2,19 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from minite.nn.projection import Projection
-from minite.quant.staleness import PackedModule, fingerprint, sharded_steps
+from minite.quant.calibration import CalibratedModule
+from minite.quant.staleness import fingerprint, sharded_steps
 from minite.support.errors import InputError
 
 
-class Layer(PackedModule):
+class Layer(CalibratedModule):
     """A module whose weights are packed on first use, and again once they have changed."""
 
     projections: dict[str, Projection]
@@ -29,6 +31,30 @@ class Layer(PackedModule):
     def _mark_fresh(self) -> None:
         super()._mark_fresh()
         self._packed_at_step = sharded_steps()
+
+    def _static_projections(self) -> dict[str, Projection]:
+        """The scale of a layer's only weight goes by the name of the layer."""
+        return {
+            "" if part == "weight" else part: projection
+            for part, projection in self.projections.items()
+            if projection.is_static
+        }
+
+    def _static_scales(self) -> dict[str, float | None]:
+        return {name: one.input_amax for name, one in self._static_projections().items()}
+
+    def _replace_scales(self, scales: Mapping[str, float]) -> None:
+        for name, projection in self._static_projections().items():
+            projection.set_input_amax(scales.get(name))
+
+    def _start_calibrating(self) -> None:
+        self.sync()
+        for projection in self._static_projections().values():
+            projection.start_calibrating()
+
+    def _stop_calibrating(self) -> dict[str, float]:
+        seen = {name: one.stop_calibrating() for name, one in self._static_projections().items()}
+        return {name: amax for name, amax in seen.items() if amax}
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._packed_from = None

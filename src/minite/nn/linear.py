@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from minite._native.formats import shared_amax
 from minite.nn.layer import Layer, as_rows, like_input
 from minite.nn.operators import project
 from minite.nn.projection import BLOCK, Projection
@@ -56,12 +57,10 @@ class Linear(Layer, nn.Linear):
         return weights if self.bias is None else [*weights, self.bias]
 
     def _pack(self) -> None:
-        amax = None
-        if self.siblings:
-            ends = [end for layer in self.siblings for end in whole(layer.weight).aminmax()]
-            amax = torch.stack(ends).abs().amax(0, keepdim=True).bfloat16().float()
+        projection, pieces = self.projections["weight"], [whole(s.weight) for s in self.siblings]
+        amax = shared_amax(pieces, projection.policy) if pieces else None
         bias = None if self.bias is None else whole(self.bias)
-        self.projections["weight"].pack(whole(self.weight), bias, amax)
+        projection.pack(whole(self.weight), bias, amax)
 
 
 class NormLinear(Linear):

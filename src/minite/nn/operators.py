@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from minite._native import ops
+from minite._native import routing
 from minite.nn.projection import Projection
 
 # A replayed CUDA graph would skip the checks that run on the host.
@@ -82,8 +82,8 @@ def _project_backward(
     grad_x, grad_weight, grad_gain = projection.backward(
         (x, gain, offsets, sources), weight, grad, wants_input, wants_weight
     )
-    if wants_input and rows is not None:
-        grad_x = ops.combine(grad_x, rows, check_values=False)
+    if grad_x is not None and rows is not None:
+        grad_x = routing.combine(grad_x, rows=rows)
     return [part for part in (grad_x, grad_gain, grad_weight) if part is not None]
 
 
@@ -123,9 +123,7 @@ project.register_autograd(_through_projection, setup_context=_save_projection)
 @custom_op("minite::sort_rows", mutates_args=())
 def sort_rows(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """The offsets, sources and rows for valid int32 choices [tokens, top_k]."""
-    _, _, offsets, rows, sources = ops.route(
-        None, num_experts, experts.shape[1], experts=experts, check_values=False
-    )
+    offsets, rows, sources = routing.route(num_experts, experts.shape[1], experts=experts)
     return offsets, sources, rows
 
 
@@ -138,7 +136,7 @@ def _(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
 @custom_op("minite::weighted_sum", mutates_args=())
 def weighted_sum(x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """For each token, the sum of its experts' rows times their FP32 weights."""
-    return ops.combine(x, rows, weights, check_values=False)
+    return routing.combine(x, rows=rows, weights=weights)
 
 
 @weighted_sum.register_fake
@@ -150,7 +148,7 @@ def _(x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 def _weighted_sum_backward(
     x: Tensor, rows: Tensor, weights: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return ops.combine_backward(x, rows, weights, grad, check_values=False)[:2]
+    return routing.combine_backward(x, rows=rows, weights=weights, grad=grad)
 
 
 @_weighted_sum_backward.register_fake

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from minite._native import classes, ops
+from minite._native.gemm import Inputs, PackedLinear, prepare
 from minite.quant.recipe import check_backward
 from minite.support.errors import InputError
 
 BLOCK = 16
-# x, a norm's gain, and a grouped layer's offsets and sources.
-Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def padded_shape(shape: Sequence[int], policy: dict[str, str]) -> list[int]:
@@ -33,6 +31,8 @@ class Projection:
 
     _alive: ClassVar[MutableMapping[int, "Projection"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
+    core: PackedLinear
+    """From the first `pack` on."""
 
     def __init__(self, layer: Any, name: str, policy: dict[str, str], op: str = "copy") -> None:
         self.name, self.policy, self.op = name, policy, op
@@ -41,7 +41,6 @@ class Projection:
         self.calibrating = False
         self.observer: Callable[[Tensor], None] | None = None  # sees what is quantised
         self.version = 0
-        self.core: Any = None
         self._form: tuple[Any, ...] = ()
         self.attach(layer)
 
@@ -67,10 +66,18 @@ class Projection:
         form = (self._padded, bias is not None, self.op, self.epsilon, weight.device)
         if form != self._form:
             check_backward(self.name, self.policy, weight.dim() == 3, weight.device)
-            self.core = classes.PackedLinear.create(self.name, self.policy, *form)
+            self.core = PackedLinear(
+                self.name,
+                self.policy,
+                self._padded,
+                weight.device,
+                has_bias=bias is not None,
+                op=self.op,
+                epsilon=self.epsilon,
+            )
             self._form = form
         bias = None if bias is None else _widen(bias, self._padded[-2])
-        self.core.pack(self._pad_weight(weight), bias, amax)
+        self.core.pack(self._pad_weight(weight), bias=bias, amax=amax)
         if self.input_amax is not None:
             self.core.input_amax().fill_(self.input_amax)
         self.version += 1
@@ -85,7 +92,9 @@ class Projection:
         if self.observer:
             x, gain = inputs[:2]
             if self.op != "copy":
-                x = ops.prepare(x, {"weights": "bf16"}, self.op, None, gain, self.epsilon)[0]
+                x = prepare(
+                    x, {"weights": "bf16"}, op=self.op, gain=gain, epsilon=self.epsilon
+                ).data
             self.observer(x)
         out = self.core.forward(self._pad_inputs(inputs))
         return _narrow(out, self._shape[-2])
@@ -99,18 +108,30 @@ class Projection:
             self._pad_inputs(inputs),
             self._pad_weight(weight),
             _widen(grad, self._padded[-2]),
-            wants_input,
-            wants_weight,
+            wants_input=wants_input,
+            wants_weight=wants_weight,
         )
-        if wants_input:
+        if grad_x is not None:
             grad_x = _narrow(grad_x, inputs[0].shape[1])
-        if wants_weight:
+        if grad_weight is not None:
             grad_weight = grad_weight[..., :n, :k].to(weight.dtype).contiguous()
-        return grad_x, grad_weight, grad_gain
+        return grad_x if wants_input else None, grad_weight if wants_weight else None, grad_gain
 
-    def set_calibrating(self, calibrating: bool) -> None:
-        self.calibrating = calibrating
-        self.core.set_calibrating(calibrating)
+    def set_input_amax(self, amax: float | None) -> None:
+        self.input_amax = amax
+        if self._form:
+            self.core.input_amax().fill_(amax or 0)
+
+    def start_calibrating(self) -> None:
+        self.set_input_amax(None)
+        self.calibrating = True
+        self.core.set_calibrating(True)
+
+    def stop_calibrating(self) -> float:
+        """The largest input since the start."""
+        self.calibrating = False
+        self.core.set_calibrating(False)
+        return self.core.input_amax().item()
 
     @property
     def is_static(self) -> bool:

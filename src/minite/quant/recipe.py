@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from minite._native import ops
+from minite._native import recipes
 from minite.support.errors import InputError, suggest
 from minite.support.text import fold
 from minite.support.yaml_tree import guess_types, read_yaml
@@ -66,7 +66,7 @@ class Recipe:
         for backend in (entry.get("backend", "auto") for entry in self.entries()):
             _need(backend in BACKENDS, "backend", f"one of {', '.join(BACKENDS)}", backend)
         try:
-            ops.gap_reason(self.entries())
+            recipes.gap_reason(self.entries())
         except ValueError as error:
             raise InputError(f"recipe: {error}") from None
 
@@ -127,7 +127,7 @@ class Recipe:
     @property
     def gap_reason(self) -> str:
         """Why sampler and learner may disagree. Empty if the recipe guarantees zero gap."""
-        return ops.gap_reason(self.entries())
+        return recipes.gap_reason(self.entries())
 
     @property
     def zero_gap(self) -> bool:
@@ -135,7 +135,7 @@ class Recipe:
 
     def policy_for(self, layer_name: str) -> dict[str, str]:
         """The fields in force in one linear layer, such as "model.layers.0.mlp.up_proj"."""
-        return ops.policy(self.entries(), layer_name)
+        return recipes.policy_for(self.entries(), layer_name)
 
     def entries(self) -> list[dict[str, str]]:
         """The form that the C++ core reads: the fields, then each override with its pattern."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minite._native import ops
+from minite._native import formats
 from minite.support.errors import InputError
 
 
@@ -24,11 +24,13 @@ class Quantized:
     @property
     def multiplier(self) -> Tensor:
         """What turns code times block scale into a value; one for each amax."""
-        return self.amax * (1 / torch.tensor(ops.rule_range(self.rule)))
+        return self.amax * (1 / torch.tensor(formats.rule_range(self.rule)))
 
     def dequantize(self) -> Tensor:
         """The float32 values that the codes stand for."""
-        values = ops.dequantize(_rows(self.codes), _rows(self.block_scales), self.amax, self.rule)
+        values = formats.dequantize(
+            _rows(self.codes), _rows(self.block_scales), amax=self.amax, rule=self.rule
+        )
         return values.view(*self.codes.shape[:-1], values.shape[-1])
 
 
@@ -57,7 +59,9 @@ def quantize(
     matrix = _rows(x.detach() if x.dtype == torch.bfloat16 else x.detach().float())
     if amax is not None:
         amax = _given_amax(amax, matrix, per_row=outer == "row")
-    codes, scales, amax = ops.quantize(matrix, outer, block, rule, amax, backend)
+    codes, scales, amax = formats.quantize(
+        matrix, outer=outer, block=block, rule=rule, amax=amax, backend=backend
+    )
     leading = x.shape[:-1]
     return Quantized(
         codes.view(*leading, codes.shape[1]), scales.view(*leading, scales.shape[1]), amax, rule

@@ -1,13 +1,11 @@
 """The memory of each rank and the bytes between ranks, calculated before a run starts."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from minite._native.model import Slot
 from minite.model import ModelConfig
-from minite.model.weights import ample_memory
-from minite.quant.recipe import Recipe
+from minite.model.store import ample_memory, plan
 from minite.training.config import TrainConfig
 
 GIB = 2**30
@@ -67,19 +65,17 @@ def make_plan(
     sharded = ranks > 1 if sharded is None else sharded
     recipe, sampler_recipe = config.recipes()
     recipes = [recipe] if sampler_recipe == recipe else [recipe, sampler_recipe]
-    layers = [list(_weights(model, index)) for index in range(model.num_layers)]
-    weights = [weight for layer in layers for weight in layer]
-    table = model.vocab_size * model.hidden_size
-    ends = table * (1 if model.tied else 2) + model.hidden_size
-    layer = max(sum(weight.size for weight in layer) for layer in layers)
-    total = ends + sum(weight.size for weight in weights)
-    stores = [_store_bytes(weights, each, ends) for each in recipes]
-    is_ample = memory >= ample_memory(total, ranks)
+    is_ample = memory >= ample_memory(model, ranks)
+    plans = [plan(model, each, sharded=sharded, spare_memory=is_ample) for each in recipes]
+    slots = [[slot for block in each for slot in block if not slot.borrowed] for each in plans]
+    first, *layers, last = (sum(s.size for s in block if not s.borrowed) for block in plans[0])
+    ends, total = first + last, first + sum(layers) + last
+    stores = [_store_bytes(each) for each in slots]
     resident = {
         "masters": 4 * total / ranks,
         "optimizer": 0 if config.optim.offload else 8 * total / ranks,
         "packed_store": sum(map(sum, stores)) + (sum(stores[0]) if config.kl_weight else 0),
-        "backward_copies": 0 if sharded else sum(_copies(weights, r, is_ample) for r in recipes),
+        "backward_copies": sum(slot.copy_bytes for each in slots for slot in each),
     }
 
     options = config.rollout
@@ -88,13 +84,13 @@ def make_plan(
     tokens = prompts * (prompt_tokens + options.n * options.max_new_tokens)
     step_tokens = math.ceil(tokens / config.updates_per_rollout)
     batch_tokens = max(min(config.micro_batch_tokens, step_tokens), longest)
-    sums_once = memory >= ample_memory(total, 1)
+    sums_once = memory >= ample_memory(model, 1)
     update = {
         "gradients": 4 * total / (1 if sums_once else ranks),
         "activations": _activation_bytes(model, batch_tokens, config.model.recompute, is_ample),
         # Whole parameters in BF16 and whole gradients in FP32: the embeddings' and the head's
         # throughout, and two layers' with the buffers of their collectives.
-        "fsdp_buffers": 6 * ends + 18 * layer if sharded else 0,
+        "fsdp_buffers": 6 * ends + 18 * max(layers) if sharded else 0,
     }
     passes = config.updates_per_rollout * math.ceil(step_tokens / batch_tokens)
     syncs = stores + stores[:1] * (config.updates_per_rollout - 1)
@@ -116,44 +112,10 @@ def make_plan(
     )
 
 
-class _Weight(NamedTuple):
-    name: str
-    """Of the layer whose policy it follows; empty for one that is always BF16."""
-    size: int
-
-
-def _weights(model: ModelConfig, index: int) -> Iterator[_Weight]:
-    layer, hidden = f"model.layers.{index}", model.hidden_size
-    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
-    yield _Weight("", 2 * hidden + 2 * model.head_dim * model.qk_norm)
-    yield _Weight(f"{layer}.self_attn.q_proj", (queries + 2 * keys) * hidden)
-    yield _Weight(f"{layer}.self_attn.o_proj", queries * hidden)
-    if index in model.sparse_layers:
-        size = model.num_experts * model.expert_size * hidden
-        yield _Weight("", model.num_experts * hidden)
-        yield _Weight(f"{layer}.mlp.experts.gate_up_proj", 2 * size)
-        yield _Weight(f"{layer}.mlp.experts.down_proj", size)
-    else:
-        yield _Weight(f"{layer}.mlp.gate_proj", 2 * model.intermediate_size * hidden)
-        yield _Weight(f"{layer}.mlp.down_proj", model.intermediate_size * hidden)
-
-
-def _store_bytes(weights: list[_Weight], recipe: Recipe, ends: int) -> tuple[float, float]:
+def _store_bytes(slots: list[Slot]) -> tuple[float, float]:
     """In NVFP4, and in BF16."""
-    packed = sum(w.size for w in weights if w.name and _is_packed(recipe.policy_for(w.name)))
-    return packed * _PACKED_BYTES, 2 * (ends + sum(w.size for w in weights) - packed)
-
-
-def _copies(weights: list[_Weight], recipe: Recipe, is_ample: bool) -> int:
-    def width(policy: dict[str, str]) -> int:
-        optional = _is_packed(policy) and (is_ample or policy["backward"] == "dequantized")
-        return {"fp8": 1, "nvfp4": 2}.get(policy["backward"], 2 * optional)
-
-    return sum(w.size * width(recipe.policy_for(w.name)) for w in weights if w.name)
-
-
-def _is_packed(policy: dict[str, str]) -> bool:
-    return policy["weights"] == "nvfp4"
+    packed = sum(slot.size for slot in slots if slot.is_quantised)
+    return packed * _PACKED_BYTES, 2 * (sum(slot.size for slot in slots) - packed)
 
 
 def _activation_bytes(model: ModelConfig, tokens: int, recompute: bool, is_ample: bool) -> int:

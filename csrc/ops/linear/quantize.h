@@ -1,0 +1,27 @@
+// Matrices in the standard NVFP4 layout. Inputs are dense [rows, k], BF16 or FP32.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ops/runtime/engine.h"
+
+namespace minite {
+
+struct Codes {
+  at::Tensor codes;         // uint8 [rows, k / 2]
+  at::Tensor block_scales;  // uint8 [rows, k / 16]
+};
+
+Codes allocate_codes(int64_t rows, int64_t k, c10::Device device);
+
+// FP32 [rows] or [1].
+at::Tensor amax_of(const Engine& engine, const at::Tensor& x, bool per_row);
+
+// `amax` is [rows] or [1].
+Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, Rule rule,
+               bool tiles);
+
+// FP32 [rows, k], with the bits of decode_nvfp4().
+at::Tensor dequantize(const Codes& codes, const at::Tensor& amax, Rule rule);
+
+}  // namespace minite

@@ -1,0 +1,52 @@
+#include "ops/linear/weight_codes.h"
+
+#include <ATen/ops/stack.h>
+
+#include "ops/runtime/tensors.h"
+
+namespace minite {
+namespace {
+
+bool has_one_scale(const LinearPolicy& policy, const at::Tensor& weight) {
+  return policy.weight_outer != Outer::kRow && weight.dim() == 2;
+}
+
+at::IntArrayRef row_shape(const at::Tensor& weight) {
+  return weight.sizes().slice(0, weight.dim() - 1);
+}
+
+}  // namespace
+
+at::Tensor weight_amax(const Engine& engine, const LinearPolicy& policy, const at::Tensor& weight) {
+  if (has_one_scale(policy, weight)) return amax_of(engine, weight, /*per_row=*/false);
+  const at::Tensor by_row =
+      amax_of(engine, weight.flatten(0, -2), /*per_row=*/true).view(row_shape(weight));
+  return policy.weight_outer == Outer::kRow ? by_row : by_row.amax(1, /*keepdim=*/true);
+}
+
+at::Tensor shared_amax(const LinearPolicy& policy, std::span<const at::Tensor> pieces) {
+  if (!has_one_scale(policy, pieces.front())) return {};
+  std::vector<at::Tensor> ends;
+  for (const at::Tensor& piece : pieces) {
+    if (piece.numel() == 0) continue;
+    const auto [least, most] = piece.aminmax();
+    ends.insert(ends.end(), {least, most});
+  }
+  if (ends.empty()) return allocate_zeros({1}, at::kFloat, pieces.front().device());
+  // Rounding keeps the order of magnitudes, so it may come last. abs() clears a NaN's sign too.
+  return at::stack(ends).abs_().amax(0, /*keepdim=*/true).to(at::kBFloat16).to(at::kFloat).abs_();
+}
+
+WeightCodes quantize_weight(const Engine& engine, const LinearPolicy& policy,
+                            const at::Tensor& weight, const at::Tensor& agreed) {
+  const at::Tensor amax = agreed.defined() ? agreed : weight_amax(engine, policy, weight);
+  return {quantize(engine, weight.flatten(0, -2), amax_by_row(amax, weight), policy.rule,
+                   policy.weight_tiles),
+          amax, amax.mul(outer_multiplier(policy.rule, 1.0F))};
+}
+
+at::Tensor amax_by_row(const at::Tensor& amax, const at::Tensor& weight) {
+  return amax.numel() == 1 ? amax.view({1}) : amax.expand(row_shape(weight)).flatten();
+}
+
+}  // namespace minite

@@ -1,0 +1,15 @@
+"""How much room there is for a KV cache."""
+
+import re
+from pathlib import Path
+
+import torch
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that new tensors on the device could take."""
+    if device.type != "cuda":
+        facts = Path("/proc/meminfo").read_text()
+        return 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", facts)[0])
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
