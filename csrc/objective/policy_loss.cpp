@@ -2,7 +2,8 @@
 
 #include <ATen/ops/stack.h>
 
-#include "objective/triage.h"
+#include <cmath>
+#include <utility>
 
 namespace minite::objective {
 namespace {
@@ -20,6 +21,11 @@ void check_per_token(const char* name, const at::Tensor& tensor, const at::Tenso
                     " must be floating point, got ", tensor.scalar_type());
   TORCH_CHECK_VALUE(tensor.device() == mask.device(), "policy_loss: ", name, " is on ",
                     tensor.device(), " but mask is on ", mask.device());
+}
+
+void check_sides(const char* op, const at::Tensor& ours, const at::Tensor& theirs) {
+  TORCH_CHECK_VALUE(ours.sizes() == theirs.sizes(), op, ": both sides must have one shape, got ",
+                    ours.sizes(), " and ", theirs.sizes());
 }
 
 void check(const Rollouts& rollouts, const LossOptions& options) {
@@ -51,9 +57,10 @@ class Batch {
         old_(wipe(rollouts.old_log_probs.detach())),
         sampler_(wipe(rollouts.sampler_log_probs.detach())),
         gap_(old_.sub(sampler_)),
-        weights_(is_triage() && options.gate
-                     ? gate_weights(gap_, advantages_, valid_, options.gate_segment)
-                     : valid_.to(dtype_)) {}
+        weights_(
+            is_triage() && options.gate
+                ? gate_weights(gap_, advantages_, valid_, options.gate_segment, options.gate_scope)
+                : valid_.to(dtype_)) {}
 
   [[nodiscard]] at::Tensor normalizers() const {
     return at::stack({weights_.sum(at::kDouble), lengths_.gt(0).sum(at::kDouble),
@@ -62,24 +69,20 @@ class Batch {
 
   [[nodiscard]] at::Tensor token_weights() const { return correct(weights_); }
 
-  [[nodiscard]] Loss loss(const at::Tensor& log_probs, const at::Tensor& normalizers) const {
-    const at::Tensor live = wipe(log_probs);
-    const Level level = options_.ratio == Ratio::kGspo ? Level::kGeometric : Level::kToken;
-    const at::Tensor ratio = pool(live.sub(old_), level).clamp_max(kMaxLogRatio).exp();
-    const at::Tensor bounded = ratio.detach().clamp(options_.clip.low, options_.clip.high);
-    const at::Tensor clipped = bounded.sub(ratio.detach()).mul(advantages_).lt(0);
-    const at::Tensor terms =
-        bounded.where(clipped, ratio).mul(token_weights().mul(advantages_.neg()));
+  [[nodiscard]] Loss loss(const Live& given, const at::Tensor& normalizers) const {
+    const at::Tensor live = wipe(given.log_probs);
+    const auto [gains, clipped] = surrogate(live);
+    at::Tensor terms = gains.mul(token_weights().mul(advantages_.neg()));
+    if (options_.entropy_weight != 0) {
+      terms = terms.sub(wipe(given.entropy).mul(weights_), options_.entropy_weight);
+    }
 
     const at::Tensor divisors = nonzero(normalizers.to(valid_.device(), dtype_));
-    at::Tensor loss =
-        options_.reduction == Reduction::kToken
-            ? terms.sum().div(divisors[kTokenWeight])
-            : terms.sum(1).div(nonzero(weights_.sum(1))).sum().div(divisors[kResponses]);
+    at::Tensor loss = reduce(terms, divisors);
     at::Tensor repaired = lengths_.new_zeros({});
     if (is_triage() && options_.repair_weight != 0) {
-      const at::Tensor penalties =
-          repair_penalties(live.sub(sampler_), advantages_, valid_, options_.repair_segment);
+      const at::Tensor penalties = repair_penalties(live.sub(sampler_), advantages_, valid_,
+                                                    options_.repair_segment, options_.repair_scope);
       loss = loss.add(penalties.sum().div(divisors[kRepairSegments]), options_.repair_weight);
       repaired = penalties.gt(0).sum();
     }
@@ -102,6 +105,28 @@ class Batch {
     if (level == Level::kToken) return log_ratio;
     const at::Tensor total = log_ratio.sum(1, /*keepdim=*/true);
     return level == Level::kSequence ? total : total.div(nonzero(lengths_));
+  }
+
+  // What each token's advantage multiplies, and whether a clip acted on it.
+  [[nodiscard]] std::pair<at::Tensor, at::Tensor> surrogate(const at::Tensor& live) const {
+    const Level level = options_.ratio == Ratio::kGspo ? Level::kGeometric : Level::kToken;
+    const at::Tensor ratio = pool(live.sub(old_), level).clamp_max(kMaxLogRatio).exp();
+    const at::Tensor fixed = ratio.detach();
+    const at::Tensor bounded = fixed.clamp(options_.clip.low, options_.clip.high);
+    if (options_.ratio == Ratio::kCispo) return {bounded.mul(live), bounded.ne(fixed)};
+    const at::Tensor clipped = bounded.sub(fixed).mul(advantages_).lt(0);
+    const at::Tensor gains = bounded.where(clipped, ratio);
+    if (std::isinf(options_.dual_clip)) return {gains, clipped};
+    const at::Tensor capped = fixed.gt(options_.dual_clip).logical_and(advantages_.lt(0));
+    return {gains.masked_fill(capped, options_.dual_clip), clipped.logical_or(capped)};
+  }
+
+  [[nodiscard]] at::Tensor reduce(const at::Tensor& terms, const at::Tensor& divisors) const {
+    if (options_.reduction == Reduction::kToken) return terms.sum().div(divisors[kTokenWeight]);
+    const at::Tensor by_response = options_.reduction == Reduction::kFixed
+                                       ? terms.sum(1).div(options_.fixed_length)
+                                       : terms.sum(1).div(nonzero(weights_.sum(1)));
+    return by_response.sum().div(divisors[kResponses]);
   }
 
   // Multiplies token weights by the correction's importance weights.
@@ -143,24 +168,38 @@ at::Tensor token_weights(const Rollouts& rollouts, const LossOptions& options) {
 }
 
 at::Tensor kl_penalty(const at::Tensor& log_probs, const at::Tensor& reference_log_probs) {
-  TORCH_CHECK_VALUE(log_probs.sizes() == reference_log_probs.sizes(),
-                    "kl_penalty: both sides must have one shape, got ", log_probs.sizes(), " and ",
-                    reference_log_probs.sizes());
+  check_sides("kl_penalty", log_probs, reference_log_probs);
   const at::Tensor log_ratio = reference_log_probs.detach().sub(log_probs).clamp_max(kMaxLogRatio);
   return log_ratio.expm1().sub(log_ratio);
 }
 
-Loss policy_loss(const at::Tensor& log_probs, const Rollouts& rollouts, const LossOptions& options,
+at::Tensor teacher_penalty(const at::Tensor& log_probs, const at::Tensor& teacher_log_probs) {
+  check_sides("teacher_penalty", log_probs, teacher_log_probs);
+  return log_probs.sub(teacher_log_probs.detach()).square().div(2);
+}
+
+Loss policy_loss(const Live& live, const Rollouts& rollouts, const LossOptions& options,
                  const std::optional<at::Tensor>& normalizers) {
   check(rollouts, options);
-  check_per_token("log_probs", log_probs, rollouts.mask);
-  const Batch batch(rollouts, options, log_probs.scalar_type());
-  if (!normalizers) return batch.loss(log_probs, batch.normalizers());
+  check_per_token("log_probs", live.log_probs, rollouts.mask);
+  if (options.entropy_weight != 0) {
+    TORCH_CHECK_VALUE(live.entropy.defined(),
+                      "policy_loss: entropy_weight needs each token's entropy: pass entropy=");
+    check_per_token("entropy", live.entropy, rollouts.mask);
+    TORCH_CHECK_VALUE(live.entropy.requires_grad() || !live.log_probs.requires_grad(),
+                      "policy_loss: entropy has no gradient, so entropy_weight would do nothing. "
+                      "Take it from model.score(..., entropy_gradient=True)");
+  }
+  TORCH_CHECK_VALUE(options.reduction != Reduction::kFixed || options.fixed_length > 0,
+                    "policy_loss: reduction=fixed needs fixed_length, such as the most tokens "
+                    "that a response may have");
+  const Batch batch(rollouts, options, live.log_probs.scalar_type());
+  if (!normalizers) return batch.loss(live, batch.normalizers());
   TORCH_CHECK_VALUE(normalizers->dim() == 1 && normalizers->size(0) == kNumNormalizers,
                     "policy_loss: normalizers must be the three numbers of loss_normalizers, got "
                     "shape ",
                     normalizers->sizes());
-  return batch.loss(log_probs, normalizers->detach());
+  return batch.loss(live, normalizers->detach());
 }
 
 }  // namespace minite::objective

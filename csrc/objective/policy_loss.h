@@ -7,18 +7,22 @@
 #include <cstdint>
 #include <optional>
 
+#include "objective/triage.h"
+
 namespace minite::objective {
 
 enum class Correction : uint8_t { kNone, kTis, kIcePop, kMaskedIs, kTriage };
 
-// GSPO gives every token its response's geometric mean of the PPO ratio.
-enum class Ratio : uint8_t { kToken, kGspo };
+// GSPO gives every token its response's geometric mean of the PPO ratio. CISPO clips the ratio as a
+// weight on the log-prob, so that no token loses its gradient.
+enum class Ratio : uint8_t { kToken, kGspo, kCispo };
 
 // What a log-ratio is taken over: the token, its response's sum, or its response's mean.
 enum class Level : uint8_t { kToken, kSequence, kGeometric };
 
-// Whether every token or every response counts alike.
-enum class Reduction : uint8_t { kToken, kResponse };
+// Whether every token or every response counts alike. kFixed, from Dr. GRPO, counts tokens alike
+// with a divisor that does not follow the responses' lengths.
+enum class Reduction : uint8_t { kToken, kResponse, kFixed };
 
 struct Interval {
   double low;
@@ -29,14 +33,19 @@ struct LossOptions {
   Correction correction;
   Ratio ratio;
   Reduction reduction;
-  Interval clip;  // of the PPO ratio
+  double fixed_length;
+  Interval clip;     // of the PPO ratio
+  double dual_clip;  // its upper bound where the advantage is negative; infinite for none
+  double entropy_weight;
   Level weight_level;
   Interval weight_bounds;  // of the importance weight
   double veto;             // kMaskedIs drops a response that has a token weight below this
   bool gate;               // the rest are kTriage's
   int64_t gate_segment;
+  GateScope gate_scope;
   double repair_weight;
   int64_t repair_segment;
+  RepairScope repair_scope;
 };
 
 // What is known before the update. All but `advantages` ([responses]) are [responses, tokens], and
@@ -46,6 +55,12 @@ struct Rollouts {
   at::Tensor sampler_log_probs;
   at::Tensor advantages;
   at::Tensor mask;
+};
+
+// What the weights being trained give, [responses, tokens]. Only these get gradients.
+struct Live {
+  at::Tensor log_probs;
+  at::Tensor entropy;  // needed only with an entropy_weight
 };
 
 struct Loss {
@@ -66,8 +81,12 @@ at::Tensor token_weights(const Rollouts& rollouts, const LossOptions& options);
 // x = reference - policy. It is never negative. Only `log_probs` gets a gradient.
 at::Tensor kl_penalty(const at::Tensor& log_probs, const at::Tensor& reference_log_probs);
 
+// Each token's (policy - teacher)^2 / 2. On the policy's own samples, its gradient is an unbiased
+// estimate of that of KL(policy || teacher) at the token's position; kl_penalty's is not.
+at::Tensor teacher_penalty(const at::Tensor& log_probs, const at::Tensor& teacher_log_probs);
+
 // Given the whole update's `normalizers`, the losses of its micro-batches add up to its loss.
-Loss policy_loss(const at::Tensor& log_probs, const Rollouts& rollouts, const LossOptions& options,
+Loss policy_loss(const Live& live, const Rollouts& rollouts, const LossOptions& options,
                  const std::optional<at::Tensor>& normalizers);
 
 }  // namespace minite::objective

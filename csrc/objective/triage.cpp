@@ -36,7 +36,7 @@ at::Tensor segment_means(const at::Tensor& values, const at::Tensor& valid, int6
 }  // namespace
 
 at::Tensor gate_weights(const at::Tensor& gap, const at::Tensor& advantages,
-                        const at::Tensor& valid, int64_t segment) {
+                        const at::Tensor& valid, int64_t segment, GateScope scope) {
   const at::Tensor mean = segment_means(gap, valid, segment);
   const at::Tensor by_mean = mean.new_ones(mean.sizes())
                                  .masked_fill_(mean.lt(kMildGap), kMildWeight)
@@ -52,18 +52,21 @@ at::Tensor gate_weights(const at::Tensor& gap, const at::Tensor& advantages,
                                   .expand({-1, -1, fit_segment(gap, segment)})
                                   .flatten(1)
                                   .narrow(1, 0, gap.size(1));
-  return by_token.where(gap.lt(0).logical_and(advantages.lt(0)), valid.to(gap.scalar_type()));
+  const at::Tensor in_scope = scope == GateScope::kQ3 ? gap.lt(0) : valid;
+  return by_token.where(in_scope.logical_and(advantages.lt(0)), valid.to(gap.scalar_type()));
 }
 
 at::Tensor repair_penalties(const at::Tensor& live_gap, const at::Tensor& advantages,
-                            const at::Tensor& valid, int64_t segment) {
+                            const at::Tensor& valid, int64_t segment, RepairScope scope) {
+  const at::Tensor pulled =
+      scope == RepairScope::kQ2 ? live_gap.where(live_gap.lt(0), live_gap.detach()) : live_gap;
   // An empty segment has mean 0, which is inside the margin and costs nothing.
   const at::Tensor squared_excess =
-      segment_means(live_gap, valid, segment).neg().sub(kRepairMargin).clamp_min(0).square();
+      segment_means(pulled, valid, segment).neg().sub(kRepairMargin).clamp_min(0).square();
   // The pseudo-Huber b^2 (sqrt(1 + q^2 / b^2) - 1), in a form that does not cancel for small q.
   const at::Tensor penalty =
       squared_excess.div(squared_excess.div(kRepairBetaSquared).add(1).sqrt().add(1));
-  return penalty.where(advantages.gt(0), 0);
+  return scope == RepairScope::kWhole ? penalty : penalty.where(advantages.gt(0), 0);
 }
 
 at::Tensor count_segments(const at::Tensor& valid, int64_t segment) {

@@ -42,6 +42,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "training.clock": ("support.clock",),
     "training.folder": ("runs.folder",),
     "training.optimizer": ("optim",),
+    "training.schedule": ("training.gated_step", "training.passes"),
     "training.settings": ("support.settings",),
 }
 

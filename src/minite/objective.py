@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-import minite._native  # noqa: F401  (registers the operators)
+from minite._native import objective as native
 from minite.support.errors import InputError
 from minite.support.options import section, setting
 
@@ -25,9 +25,11 @@ class LossOptions:
     correction: Literal["none", "tis", "icepop", "masked_is", "triage"] = setting(
         "none", "The correction for a sampler that differs from the learner"
     )
-    ratio: Literal["token", "gspo"] = setting("token", "PPO's ratio: of a token, or of an answer")
-    reduction: Literal["token", "response"] | None = setting(
-        None, "Average over all tokens, or within each answer first"
+    ratio: Literal["token", "gspo", "cispo"] = setting(
+        "token", "PPO's ratio of a token, GSPO's of an answer, or CISPO's clipped weight"
+    )
+    reduction: Literal["token", "response", "fixed"] | None = setting(
+        None, "Average over all tokens, within each answer first, or by a fixed length an answer"
     )
     clip_low: float | None = setting(None, "The ratio is clipped at 1 minus this", **_FROM_ZERO)
     clip_high: float | None = setting(None, "The ratio is clipped at 1 plus this", **_FROM_ZERO)
@@ -42,12 +44,35 @@ class LossOptions:
     repair: bool = setting(True, "Use TRIAGE's repair term")
     repair_weight: float = setting(0.015, "Weight of the repair term", **_FROM_ZERO)
     repair_segment: int = setting(128, "Tokens in a segment of the repair term", ge=1)
+    gate_scope: Literal["q3", "whole"] = setting(
+        "q3", "What the gate damps in a segment: the tokens with a negative gap, or all"
+    )
+    repair_scope: Literal["adv_positive", "whole", "q2"] = setting(
+        "adv_positive", "What the repair pulls on: good answers, all, or good answers' low tokens"
+    )
+    dual_clip: float | None = setting(
+        None, "Caps the ratio where the advantage is negative", gt=1, le=math.inf
+    )
+    fixed_length: int | None = setting(
+        None, "The length of `reduction=fixed`. By default `rollout.max_new_tokens`", ge=1
+    )
+    advantage: Literal["grpo", "dr_grpo", "rloo"] = setting(
+        "grpo", "How a group's rewards become advantages"
+    )
+    balance_lengths: bool = setting(
+        False, "Damp the negative advantages of long answers, as the TRIAGE release does"
+    )
+    mask_truncated: bool = setting(False, "Do not train on answers cut at the length limit")
 
     def __post_init__(self) -> None:
-        numbers = self._for_native()[1]
+        numbers = self._for_native().numbers
         low, high = numbers["weight_low"], numbers["weight_high"]
         if low > high:
             raise InputError(f"loss option weight_low ({low:g}) is above weight_high ({high:g})")
+        if self.ratio == "cispo" and self.dual_clip is not None:
+            raise InputError(
+                "loss.dual_clip is part of PPO's clip, which loss.ratio=cispo replaces"
+            )
 
     @property
     def gated(self) -> bool:
@@ -57,19 +82,30 @@ class LossOptions:
     @property
     def divides_by_gate(self) -> bool:
         """Whether the loss's divisor depends on the gaps of the whole update."""
-        return self.gated and self._for_native()[0]["reduction"] == "token"
+        return self.gated and self._for_native().choices["reduction"] == "token"
 
-    def _for_native(self) -> tuple[dict[str, str], dict[str, float]]:
+    def repairs(self, advantage: float) -> bool:
+        """Whether TRIAGE's repair term covers a response with this advantage."""
+        in_scope = advantage > 0 or self.repair_scope == "whole"
+        return self.correction == "triage" and self.repair and in_scope
+
+    def _for_native(self) -> native.LossSettings:
         values: dict[str, Any] = {"reduction": "token", "clip_low": 0.2, "clip_high": 0.28}
         if self.ratio == "gspo":
             values = {"reduction": "response", "clip_low": 3e-4, "clip_high": 4e-4}
+        elif self.ratio == "cispo":
+            values |= {"clip_low": 1.0, "clip_high": 4.0}
+        if self.advantage == "dr_grpo":
+            values["reduction"] = "fixed"
+        values |= {"dual_clip": math.inf, "fixed_length": 0, "entropy_weight": 0}
         bounds = {"icepop": (0.5, 5.0), "masked_is": (0.5, 2.0)}.get(self.correction, (0.0, 2.0))
         if self.correction == "masked_is" and self.weight_level == "geometric":
             bounds = (0.999, 1.001)
         values["weight_low"], values["weight_high"] = bounds
         values |= {name: value for name, value in asdict(self).items() if value is not None}
         names = {name: value for name, value in values.items() if isinstance(value, str)}
-        return names, {name: float(value) for name, value in values.items() if name not in names}
+        numbers = {name: float(value) for name, value in values.items() if name not in names}
+        return native.LossSettings(names, numbers)
 
 
 class PolicyLoss(NamedTuple):
@@ -81,9 +117,27 @@ class PolicyLoss(NamedTuple):
     repaired_segments: Tensor
 
 
-def group_advantages(rewards: Tensor) -> Tensor:
-    """GRPO's float32 advantages for rewards of shape [prompts, responses]."""
-    return torch.ops.minite.group_advantages(rewards)
+def group_advantages(
+    rewards: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    update_lengths: Tensor | None = None,
+    options: LossOptions | None = None,
+    **changes: Any,
+) -> Tensor:
+    """Float32 advantages for rewards of shape [prompts, responses], by default GRPO's.
+
+    Of the options, `advantage` and `balance_lengths` act here. The latter needs each response's
+    number of tokens in `lengths`, and `update_lengths` if these groups are part of a larger update.
+    """
+    settings = _settle(options, None, changes)
+    advantages = native.group_advantages(rewards=rewards, settings=settings)
+    if not settings.numbers["balance_lengths"]:
+        return advantages
+    if lengths is None:
+        raise InputError("balance_lengths needs each response's number of tokens: pass lengths=")
+    whole = lengths if update_lengths is None else update_lengths
+    return native.balance_lengths(advantages=advantages, lengths=lengths, update_lengths=whole)
 
 
 def policy_loss(
@@ -105,12 +159,14 @@ def policy_loss(
     keywords with the names of its fields. For a micro-batch, pass the whole update's
     `loss_normalizers` as `normalizers`, and add up the losses.
     """
-    settings = _settle(options, correction, changes)
-    return PolicyLoss(
-        *torch.ops.minite.policy_loss(
-            log_probs, old_log_probs, sampler_log_probs, advantages, mask, *settings, normalizers
-        )
+    results = native.policy_loss(
+        log_probs=log_probs,
+        entropy=None,
+        rollouts=native.Rollouts(old_log_probs, sampler_log_probs, advantages, mask),
+        settings=_settle(options, correction, changes),
+        normalizers=normalizers,
     )
+    return PolicyLoss(*results)
 
 
 def loss_normalizers(
@@ -124,9 +180,9 @@ def loss_normalizers(
     **changes: Any,
 ) -> Tensor:
     """The divisors of `policy_loss`. Add them up over an update's micro-batches and ranks."""
-    settings = _settle(options, correction, changes)
-    return torch.ops.minite.loss_normalizers(
-        old_log_probs, sampler_log_probs, advantages, mask, *settings
+    rollouts = native.Rollouts(old_log_probs, sampler_log_probs, advantages, mask)
+    return native.loss_normalizers(
+        rollouts=rollouts, settings=_settle(options, correction, changes)
     )
 
 
@@ -138,14 +194,13 @@ def token_weights(
     options: LossOptions,
 ) -> Tensor:
     """What the correction multiplies each token's loss by, TRIAGE's gate included."""
-    return torch.ops.minite.token_weights(
-        old_log_probs, sampler_log_probs, advantages, mask, *options._for_native()
-    )
+    rollouts = native.Rollouts(old_log_probs, sampler_log_probs, advantages, mask)
+    return native.token_weights(rollouts=rollouts, settings=options._for_native())
 
 
 def kl_penalty(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
     """Each token's estimate of the KL divergence from the policy to the reference."""
-    return torch.ops.minite.kl_penalty(log_probs, reference_log_probs)
+    return native.kl_penalty(log_probs=log_probs, reference_log_probs=reference_log_probs)
 
 
 def gap_statistics(
@@ -163,12 +218,12 @@ def gap_statistics(
     """
     lengths = [gap.numel()] if lengths is None else lengths
     weights = [0.0] * len(lengths) if advantages is None else advantages
-    figures = torch.ops.minite.gap_statistics(
-        gap,
-        mask,
-        torch.as_tensor(lengths, dtype=torch.int64),
-        torch.as_tensor(weights, dtype=torch.float64),
-        tail_threshold,
+    figures = native.gap_statistics(
+        gap=gap,
+        mask=mask,
+        lengths=torch.as_tensor(lengths, dtype=torch.int64),
+        advantages=torch.as_tensor(weights, dtype=torch.float64),
+        tail_threshold=tail_threshold,
     )
     if advantages is None:
         figures = dict(takewhile(lambda item: item[0] != "q1", figures.items()))
@@ -177,7 +232,7 @@ def gap_statistics(
 
 def _settle(
     options: LossOptions | None, correction: str | None, changes: dict[str, Any]
-) -> tuple[dict[str, str], dict[str, float]]:
+) -> native.LossSettings:
     if correction is not None:
         changes = changes | {"correction": correction}
     options = options or LossOptions()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.optim.adamw import adamw
 
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local
+from minite.support.errors import InputError
 from minite.support.options import section, setting
 
 
@@ -22,6 +24,30 @@ class OptimOptions:
     weight_decay: float = setting(0.1, "Decoupled weight decay", ge=0, lt=math.inf)
     max_grad_norm: float = setting(1.0, "Clips the gradient. 0 is off", ge=0, lt=math.inf)
     offload: bool = setting(False, "Keep AdamW's moments in pinned host memory")
+    schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the rate falls after the warm-up"
+    )
+    min_lr: float = setting(0.0, "The floor that it falls to", ge=0, lt=math.inf)
+    total_steps: int | None = setting(
+        None, "Optimiser steps until the floor, warm-up included. By default the run's", ge=1
+    )
+    decay_norms_and_biases: bool = setting(True, "Weight decay acts on norms and biases too")
+
+    def __post_init__(self) -> None:
+        if self.min_lr > self.lr:
+            raise InputError(f"optim.min_lr ({self.min_lr:g}) is above optim.lr ({self.lr:g})")
+
+    def lr_after(self, num_steps: int) -> float:
+        """The rate of the step that follows so many."""
+        if self.schedule == "constant" or num_steps <= self.warmup_steps:
+            return self.lr * min(1.0, (num_steps + 1) / (self.warmup_steps + 1))
+        if self.total_steps is None:
+            raise InputError(f"optim.schedule={self.schedule} needs optim.total_steps")
+        done = min(
+            (num_steps - self.warmup_steps) / max(self.total_steps - self.warmup_steps, 1), 1
+        )
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.min_lr + (self.lr - self.min_lr) * left
 
 
 class ClippedAdamW(torch.optim.Optimizer):
@@ -39,6 +65,11 @@ class ClippedAdamW(torch.optim.Optimizer):
         self._ranks = ranks or Ranks(torch.device("cpu"))
         self.options = options
         self.num_updates = 0
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next step."""
+        return self.options.lr_after(self.num_updates)
 
     def moments(self, parameter: Tensor) -> dict[str, Tensor]:
         """The parameter's running means, made on first use."""
@@ -66,15 +97,17 @@ class ClippedAdamW(torch.optim.Optimizer):
             return norm
         limit = self.options.max_grad_norm
         divisor = scale * (norm / limit if 0 < limit < norm else 1.0)
-        if self.options.offload:
-            for parameter, gradient in gradients.items():
-                self._apply({parameter: gradient}, divisor)
-        else:
-            self._apply(gradients, divisor)
+        by_decay: dict[float, dict[Tensor, Tensor]] = {}
+        for parameter, gradient in gradients.items():
+            decays = self.options.decay_norms_and_biases or parameter.dim() > 1
+            by_decay.setdefault(self.options.weight_decay * decays, {})[parameter] = gradient
+        for decay, alike in by_decay.items():
+            for some in [{p: g} for p, g in alike.items()] if self.options.offload else [alike]:
+                self._apply(some, divisor, decay)
         self.num_updates += 1
         return norm
 
-    def _apply(self, gradients: dict[Tensor, Tensor], divisor: float) -> None:
+    def _apply(self, gradients: dict[Tensor, Tensor], divisor: float, decay: float) -> None:
         options = self.options
         parameters = list(gradients)
         device = parameters[0].device
@@ -94,8 +127,8 @@ class ClippedAdamW(torch.optim.Optimizer):
             amsgrad=False,
             beta1=options.beta1,
             beta2=options.beta2,
-            lr=options.lr * min(1.0, (self.num_updates + 1) / (options.warmup_steps + 1)),
-            weight_decay=options.weight_decay,
+            lr=self.lr,
+            weight_decay=decay,
             eps=options.eps,
             maximize=False,
         )

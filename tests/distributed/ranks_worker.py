@@ -97,6 +97,12 @@ def check(config, recipe, ranks):
         scores = [model.log_probs(PROMPTS, PROMPTS) for model in (sharded, single)]
     assert torch.equal(*map(torch.cat, scores))
 
+    # Held, the second step must not see the first.
+    fresh = [Rollout(p, p, s.cpu(), 1.0) for p, s in zip(PROMPTS, scores[0], strict=True)]
+    settings = {"updates_per_rollout": 2, "later_updates": "held", "ranks": ranks}
+    metrics = Learner(sharded, OptimOptions(lr=1e-2), **settings).update(fresh)
+    assert (metrics["updated"], metrics["gap_tokens"], metrics["gap_max_abs"]) == (2, 26, 0)
+
 
 def check_gate(ranks, prompt_length):
     """With a gap, passes in rounds on all ranks against one pass in one process."""

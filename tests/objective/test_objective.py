@@ -12,6 +12,7 @@ from minite.training.rollouts import overlong_penalty
 NAN = math.nan
 CORRECTIONS = ["none", "tis", "icepop", "masked_is", "triage"]
 SHORT_SEGMENTS = {"gate_segment": 4, "repair_segment": 4}
+FIXED = {"reduction": "fixed", "fixed_length": 20}
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
 
@@ -40,7 +41,7 @@ def loss_and_gradient(live, *rest, **options):
     return loss.item(), torch.autograd.grad(loss, live)[0]
 
 
-def loss_by_the_formulas(live, old, sampler, advantages, mask, correction, segment):
+def loss_by_the_formulas(live, old, sampler, advantages, mask, correction, segment, scopes):
     """docs/losses.md, token by token."""
     total = weight = penalty = 0.0
     num_segments = 0
@@ -62,11 +63,15 @@ def loss_by_the_formulas(live, old, sampler, advantages, mask, correction, segme
                     "icepop": u * (0.5 <= u <= 5),
                     "masked_is": u * (0.5 <= u <= 2 and not vetoed),
                 }.get(correction, min(u, 2))
-                w = min(by_mean, by_tail) if correction == "triage" and max(a, gap[t]) < 0 else 1
+                is_gated = a < 0 and (gap[t] < 0 or scopes["gate_scope"] == "whole")
+                w = min(by_mean, by_tail) if correction == "triage" and is_gated else 1
                 total = total - w * c * torch.minimum(r * a, r.clamp(0.8, 1.28) * a)
                 weight += w
-            if correction == "triage" and a > 0:
-                q = (-0.03 - (live - sampler)[row, span].mean()).clamp_min(0)
+            if correction == "triage" and (a > 0 or scopes["repair_scope"] == "whole"):
+                d = (live - sampler)[row, span]
+                if scopes["repair_scope"] == "q2":
+                    d = d.clamp_max(0) + d.detach().clamp_min(0)
+                q = (-0.03 - d.mean()).clamp_min(0)
                 penalty = penalty + 0.0005 * ((1 + q**2 / 0.0005).sqrt() - 1)
     return total / (weight or 1) + 0.015 * penalty / (num_segments or 1) + 0 * live.sum()
 
@@ -103,11 +108,12 @@ def test_triage_gradient_and_counts_match_the_worked_example():
 
 @seeded
 @given(st.integers(0, 10**6), st.sampled_from(CORRECTIONS), st.integers(1, 20))
-def test_losses_follow_the_formulas(seed, correction, segment):
-    batch = random_batch(seed)
-    expected = loss_by_the_formulas(*batch, correction, segment)
+@pytest.mark.parametrize("scopes", [("q3", "adv_positive"), ("whole", "whole"), ("q3", "q2")])
+def test_losses_follow_the_formulas(scopes, seed, correction, segment):
+    batch, scopes = random_batch(seed), {"gate_scope": scopes[0], "repair_scope": scopes[1]}
+    expected = loss_by_the_formulas(*batch, correction, segment, scopes)
     loss, gradient = loss_and_gradient(
-        *batch, correction=correction, gate_segment=segment, repair_segment=segment
+        *batch, correction=correction, gate_segment=segment, repair_segment=segment, **scopes
     )
     assert loss == pytest.approx(expected.item(), abs=1e-12)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, batch[0])[0])
@@ -117,7 +123,7 @@ def test_losses_follow_the_formulas(seed, correction, segment):
 @given(
     st.integers(0, 10**6),
     st.sampled_from(CORRECTIONS),
-    st.sampled_from([{}, {"ratio": "gspo"}, {"reduction": "response"}]),
+    st.sampled_from([{}, {"ratio": "gspo"}, {"reduction": "response"}, FIXED]),
     st.integers(1, 5),
 )
 def test_micro_batches_add_up_to_the_whole(seed, correction, variant, size):
@@ -179,9 +185,66 @@ def test_advantages_are_standard_scores():
     torch.testing.assert_close(minite.group_advantages(rewards), expected)
 
 
+def test_dr_grpo_centres_and_rloo_leaves_one_out():
+    rewards = [3.0, 1.0, 2.0, 10.0]
+    dr_grpo, rloo = (
+        minite.group_advantages(torch.tensor([rewards]), advantage=name)[0].tolist()
+        for name in ("dr_grpo", "rloo")
+    )
+    assert dr_grpo == [-1, -3, -2, 6]
+    assert rloo == pytest.approx([reward - (sum(rewards) - reward) / 3 for reward in rewards])
+
+
+def test_long_bad_answers_are_damped_and_their_groups_centred_again():
+    rewards = torch.tensor([[1.0, -1.0], [-1.0, 1.0], [1.0, -1.0]] + [[0.0, 0.0]] * 3)
+    lengths = torch.tensor([[10, 20], [10, 160], [10, 1000]] + [[10, 10]] * 3)  # 70% are 10.
+    options = LossOptions(advantage="dr_grpo", balance_lengths=True)
+    first, floor = (1 + 0.5**0.25) / 2, (1 + 0.7) / 2
+    expected = torch.tensor([[first, -first], [-1, 1], [floor, -floor]] + [[0, 0]] * 3)
+    got = minite.group_advantages(rewards, lengths=lengths, options=options)
+    torch.testing.assert_close(got, expected)
+    sizes = {"lengths": lengths[:1], "update_lengths": lengths}
+    assert torch.equal(minite.group_advantages(rewards[:1], **sizes, options=options), got[:1])
+
+
+@pytest.mark.parametrize("advantage", ["grpo", "dr_grpo", "rloo"])
 @pytest.mark.parametrize("rewards", [[1.0] * 4, [0.3] * 7, [5.0]])
-def test_equal_rewards_give_exactly_zero(rewards):
-    assert not minite.group_advantages(torch.tensor([rewards])).any()
+def test_equal_rewards_give_exactly_zero(rewards, advantage):
+    assert not minite.group_advantages(torch.tensor([rewards]), advantage=advantage).any()
+
+
+def ppo(r, a):
+    return torch.minimum(r * a, r.clamp(0.8, 1.28) * a)
+
+
+# Each token's objective from its ratio, advantage and log-prob, and the divisor from the mask.
+PAPERS = {
+    "dr_grpo": (
+        {"advantage": "dr_grpo", "fixed_length": 20},
+        lambda r, a, _: ppo(r, a),
+        lambda mask: 20 * mask.any(1).sum(),
+    ),
+    "cispo": (
+        {"ratio": "cispo", "clip_low": 0.3, "clip_high": 0.1},
+        lambda r, a, log_prob: r.detach().clamp(0.7, 1.1) * a * log_prob,
+        torch.sum,
+    ),
+    "dual_clip": (
+        {"dual_clip": 1.2},
+        lambda r, a, _: torch.where(a < 0, torch.maximum(ppo(r, a), 1.2 * a), ppo(r, a)),
+        torch.sum,
+    ),
+}
+
+
+@pytest.mark.parametrize(("options", "objective", "divisor"), PAPERS.values(), ids=PAPERS)
+@pytest.mark.parametrize("seed", range(3))
+def test_variants_follow_their_papers(options, objective, divisor, seed):
+    live, old, _, advantages, mask = batch = random_batch(seed)
+    expected = -objective((live - old).exp(), advantages[:, None], live)[mask].sum() / divisor(mask)
+    loss, gradient = loss_and_gradient(*batch, **options)
+    assert loss == pytest.approx(expected.item(), abs=1e-12) != loss_and_gradient(*batch)[0]
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected, live)[0])
 
 
 def test_kl_penalty_averages_to_the_divergence():
@@ -223,6 +286,9 @@ def test_gap_statistics_on_a_case_counted_by_hand():
         (lambda b: minite.policy_loss(*b, "tris"), "got 'tris'"),
         (lambda b: minite.policy_loss(*b, gate_segment=0), "gate_segment"),
         (lambda b: minite.policy_loss(*b, normalizers=torch.ones(2)), "three numbers"),
+        (lambda b: minite.policy_loss(*b, reduction="fixed"), "needs fixed_length"),
+        (lambda b: minite.policy_loss(*b, ratio="cispo", dual_clip=3), "dual_clip"),
+        (lambda b: minite.group_advantages(b[2], balance_lengths=True), "pass lengths"),
         (lambda b: minite.group_advantages(b[1]), "finite"),
         (lambda b: minite.gap_statistics(b[1][1], [4, 4]), "add up"),
         (lambda b: minite.gap_statistics(b[1][1], [8, -2]), "add up"),

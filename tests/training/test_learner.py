@@ -1,16 +1,16 @@
 import math
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
 import minite
 from minite.objective import LossOptions, kl_penalty
-from minite.optim import ClippedAdamW, OptimOptions
+from minite.optim import OptimOptions
 from minite.rollout.batches import Rollout, split_by_tokens
 from minite.training.batches import MicroBatch
+from minite.training.gated_step import cheapest_order
 from minite.training.learner import Learner
-from minite.training.schedule import schedule_gated
 
 
 class Bigram(torch.nn.Module):
@@ -55,6 +55,8 @@ LOSSES = {
     "none": LossOptions(),
     "triage": TRIAGE,
     "gate": replace(TRIAGE, repair=False),
+    "whole": replace(TRIAGE, gate_scope="whole", repair_scope="whole"),
+    "fixed": replace(TRIAGE, reduction="fixed", fixed_length=30),
     "by-response": replace(TRIAGE, reduction="response"),
 }
 
@@ -103,18 +105,24 @@ def test_the_gate_scores_no_token_twice(micro_batch_tokens):
     assert model.num_scored == 78
 
 
+def order_of(rollouts, max_tokens):
+    def rounds(members):
+        return [[batch] for batch in split_by_tokens(members, max_tokens)]
+
+    return cheapest_order(rollouts, lambda rollout: rollout.advantage > 0, rounds)
+
+
 @pytest.mark.parametrize(("prompt_length", "sorted_by_sign"), [(5, True), (200, False)])
 def test_groups_stay_whole_if_their_prompts_are_long(prompt_length, sorted_by_sign):
     signs = [-1, 1, -1, 1]
     rollouts = [Rollout([i] * prompt_length, [1] * 50, [], a) for i in range(3) for a in signs]
-    schedule = schedule_gated(rollouts, lambda r: r.advantage > 0, prompt_length + 220, 1)
-    assert bool(schedule.early) == sorted_by_sign != bool(schedule.ahead)
+    order = order_of(rollouts, prompt_length + 220)
+    assert bool(order.before_divisor) == sorted_by_sign != bool(order.score_only)
 
 
 def test_leftovers_of_both_signs_share_a_pass():
     rollouts = [Rollout([1], [1] * 500, [], (-1) ** i) for i in range(6)]
-    schedule = schedule_gated(rollouts, lambda r: r.advantage > 0, 1000, 1)
-    assert [len(each) for each in astuple(schedule)] == [1, 0, 1, 1]
+    assert [len(each) for each in order_of(rollouts, 1000)] == [1, 0, 1, 1]
 
 
 @pytest.mark.parametrize("correction", ["none", "triage"])
@@ -129,6 +137,14 @@ def test_zero_gap_spares_the_pass_for_old_log_probs(correction):
         weights.append(model.logits)
         passes.append(model.num_passes)
     assert torch.equal(*weights) and passes[0] == 3 < passes[1]
+
+
+def test_truncated_answers_can_be_left_out():
+    rollouts = rollouts_of(Bigram())
+    marked = [replace(rollout, truncated=index > 3) for index, rollout in enumerate(rollouts)]
+    masked, _ = gradient_of(Learner(Bigram(), RAW, LossOptions(mask_truncated=True)), marked)
+    assert torch.equal(masked, gradient_of(Learner(Bigram(), RAW), rollouts[:4])[0])
+    assert not torch.equal(masked, gradient_of(Learner(Bigram(), RAW), marked)[0])
 
 
 def test_the_kl_term_pulls_towards_the_reference():
@@ -168,23 +184,6 @@ def test_micro_batches_count_a_shared_prompt_once():
     rollouts = [Rollout([prompt] * 10, [1] * 5, []) for prompt in (1, 2) for _ in range(4)]
     assert [len(batch) for batch in split_by_tokens(rollouts, 30)] == [4, 4]
     assert [len(batch) for batch in split_by_tokens(rollouts, 20)] == [2] * 4
-
-
-@pytest.mark.parametrize("offload", [False, True])
-def test_the_optimiser_is_torchs_adamw_after_clipping(offload, device):
-    ours = [torch.randn(size, device=device, requires_grad=True) for size in (5, 300)]
-    theirs = [parameter.detach().clone().requires_grad_() for parameter in ours]
-    optimizer = ClippedAdamW(ours, OptimOptions(lr=0.01, offload=offload))
-    oracle = torch.optim.AdamW(theirs, lr=0.01, betas=(0.9, 0.98), weight_decay=0.1)
-    for scale in (1, 0.001, 30):
-        for first, second in zip(ours, theirs, strict=True):
-            first.grad = scale * torch.randn_like(first)
-            second.grad = first.grad.clone()
-        norm = torch.nn.utils.clip_grad_norm_(theirs, 1.0).item()
-        oracle.step()
-        assert optimizer.step() == pytest.approx(norm)
-    torch.testing.assert_close(ours, theirs)
-    assert optimizer.moments(ours[0])["exp_avg"].is_cpu == (offload or device == "cpu")
 
 
 def test_a_model_that_depends_on_its_batch_looks_ahead_at_the_same_batches():

@@ -66,8 +66,15 @@ def test_another_sampler_recipe_shows_a_gap_and_follows_the_weights(tiny_run, de
     assert metrics[-1]["reward"] > metrics[0]["reward"] + 0.3
 
 
+def test_epochs_set_the_steps_that_the_rate_falls_over(tiny_run, tmp_path):
+    assert len((tmp_path / "prompts.jsonl").read_text().splitlines()) == 12
+    settings = ["epochs=1.2", "optim.schedule=linear", "optim.lr=0.005", "optim.min_lr=0.001"]
+    metrics = run(tiny_run, *settings, "loss.advantage=dr_grpo", "loss.balance_lengths=true")
+    assert [line["lr"] for line in metrics] == pytest.approx([0.005, 0.004, 0.003, 0.002])
+
+
 def test_several_updates_and_the_kl_term(tiny_run, device):
-    settings = [f"device={device}", "kl_weight=0.1"]
+    settings = [f"device={device}", "kl_weight=0.1", "later_updates=ratio"]
     single = run(tiny_run, *settings)
     assert single[0]["kl"] == 0 < single[1]["kl"] and single[0]["clip_share"] == 0
     double = run(tiny_run, *settings, "updates_per_rollout=2", f"{tiny_run[0]}2")

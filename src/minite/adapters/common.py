@@ -45,6 +45,14 @@ def refuse(reason: str, settings: dict[str, Any]) -> None:
 
 def with_clip(options: LossOptions, low: float, high: float) -> LossOptions:
     """Takes the framework's PPO clip, unless the options have their own."""
+    refuse(
+        "an adapter, which takes advantages and masks as the framework makes them,",
+        {
+            f"advantage={options.advantage}": options.advantage != "grpo",
+            "balance_lengths": options.balance_lengths,
+            "mask_truncated": options.mask_truncated,
+        },
+    )
     return replace(
         options,
         clip_low=low if options.clip_low is None else options.clip_low,

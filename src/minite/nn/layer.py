@@ -23,6 +23,8 @@ class Layer(CalibratedModule):
 
     @property
     def stale(self) -> bool:
+        if self._is_held:
+            return super().stale
         if getattr(self, "_is_fsdp_managed_module", False):
             # FSDP2 refills the gathered weights for each call, so only steps can be seen.
             return self._packed_from is None or self._packed_at_step != sharded_steps()

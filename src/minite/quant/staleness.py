@@ -1,7 +1,8 @@
 """Keeping packed weights in step with the master weights that they are made from."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -30,6 +31,7 @@ class PackedModule(nn.Module):
     """A module whose forward pass reads a packed copy of its parameters."""
 
     _packed_from: list[tuple[int, int, int]] | None = None
+    _is_held = False
 
     def sync(self) -> None:
         """Repacks the weights in place, whether or not they are known to have changed."""
@@ -37,11 +39,24 @@ class PackedModule(nn.Module):
         self._pack()
         self._mark_fresh()
 
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """Meanwhile the masters may change, and the packed weights follow only if told to sync."""
+        if self.stale:
+            self.sync()
+        was_held, self._is_held = self._is_held, True
+        try:
+            yield
+        finally:
+            self._is_held = was_held
+
     @property
     def stale(self) -> bool:
         """Whether the masters have visibly changed since the last sync."""
         if self._packed_from is None:
             return True
+        if self._is_held:
+            return False
         masters = list(self._masters())
         # A sync of shards is a collective, which only the user can place.
         return not any(map(is_sharded, masters)) and self._packed_from != fingerprint(masters)

@@ -16,6 +16,7 @@ class Rollout:
     advantage: float = 0.0
     routes: Tensor | None = None
     """The sampler's experts, for the learner to replay."""
+    truncated: bool = False
 
 
 def split_by_tokens(rollouts: Sequence[Rollout], max_tokens: int) -> list[list[Rollout]]:

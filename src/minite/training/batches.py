@@ -18,6 +18,7 @@ class MicroBatch:
         self.sampler_log_probs = torch.cat(
             [torch.as_tensor(r.sampler_log_probs, dtype=torch.float32) for r in rollouts]
         ).to(device)
+        self.num_tokens = len(self.sampler_log_probs)
         self.advantages = torch.tensor([float(r.advantage) for r in rollouts], device=device)
         # The mask comes from lengths alone: a response may hold any id, the pad id too.
         lengths = torch.tensor([len(response) for response in self.responses])

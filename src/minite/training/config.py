@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import SkipValidation
 
@@ -115,6 +115,12 @@ class TrainConfig:
     updates_per_rollout: int = setting(
         1, "Optimiser steps that share a rollout's answers between them", ge=1
     )
+    later_updates: Literal["held", "ratio"] | None = setting(
+        None,
+        "`held` takes all of a rollout's gradients at the sampler's weights, `ratio` at the "
+        "latest. By default `held` for 4-bit activations",
+    )
+    epochs: float | None = setting(None, "Passes over the data, in place of `steps`", gt=0, le=1e6)
     rollout: RolloutOptions = setting(RolloutOptions, "Sampling")
     optim: OptimOptions = setting(OptimOptions, "The optimiser")
     loss: LossOptions = setting(LossOptions, "The policy loss")
@@ -131,6 +137,11 @@ class TrainConfig:
                 raise InputError(f"{key} is not set. Give it in the config file or as {key}=...")
         num_answers = self.rollout.prompts * self.rollout.n
         _at_most("updates_per_rollout", self.updates_per_rollout, num_answers)
+        if self.epochs is not None and self.rollout.dynamic_sampling:
+            raise InputError(
+                "epochs cannot be turned into steps under rollout.dynamic_sampling, which draws "
+                "a varying number of prompts. Set steps instead."
+            )
 
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Sequence[str] = ()) -> "TrainConfig":

@@ -97,6 +97,8 @@ class Journal:
             f"reward {figures['reward']:.3f}  entropy {figures['entropy']:.2f}  "
             f"length {figures['length']:.1f}  max gap {figures['gap_max_abs']:.3g}"
         )
+        if "drift_mean_abs" in figures:
+            status += f"  drift of later updates {figures['drift_mean_abs']:.3g}"
         self._bar.update(self._task, completed=step, description=status)
         if not self._console.is_terminal:
             self.say(f"step {step}/{self._config.steps}  {status}")

@@ -28,7 +28,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
         StopSignals(ranks) as signals,
     ):
         try:
-            while run.progress.step < config.steps:
+            while run.progress.step < run.config.steps:
                 _step(run, signals)
                 run.saver.save_if_due()
             run.saver.save()

@@ -17,7 +17,7 @@ from minite.training.config import TrainConfig
 # fingerprint covers them.
 _MAY_CHANGE = (
     *("steps", "out", "device", "save_every", "keep_checkpoints", "micro_batch_tokens"),
-    *("reward_time_limit", "reward_workers", "reward_retries"),
+    *("epochs", "later_updates", "reward_time_limit", "reward_workers", "reward_retries"),
     *("model.recompute", "optim.offload", "eval.*", "log.*"),
     *("rollout.cache_tokens", "rollout.max_batch"),
     *("data.path", "data.subset", "data.split", "data.prompt_key", "data.label_key"),

@@ -89,7 +89,8 @@ class Collector:
             if len(groups) >= options.prompts:
                 break
         groups = groups[: options.prompts]
-        rollouts = [rollout for group in groups for rollout in self._with_advantages(group)]
+        lengths = torch.tensor([len(item.answer.tokens) for group in groups for item in group])
+        rollouts = [one for group in groups for one in self._with_advantages(group, lengths)]
         metrics = _summarise(sampled) | {"groups": len(groups), **metrics}
         return Experience(rollouts, [item for group in groups for item in group], position, metrics)
 
@@ -145,10 +146,15 @@ class Collector:
             [Scored(*parts) for parts in zip(answers, completions, scores, strict=True)]
         )
 
-    def _with_advantages(self, group: Sequence[Scored]) -> list[Rollout]:
+    def _with_advantages(self, group: Sequence[Scored], lengths: torch.Tensor) -> list[Rollout]:
         limit, buffer = self._options.max_new_tokens, self._options.overlong_buffer
         rewards = [s.reward + overlong_penalty(len(s.answer.tokens), limit, buffer) for s in group]
-        advantages = group_advantages(torch.tensor([rewards], dtype=torch.float64))[0].tolist()
+        advantages = group_advantages(
+            torch.tensor([rewards], dtype=torch.float64),
+            lengths=torch.tensor([[len(s.answer.tokens) for s in group]]),
+            update_lengths=lengths,
+            options=self._config.loss,
+        )[0].tolist()
         return [
             Rollout(
                 s.answer.prompt_tokens,
@@ -156,6 +162,7 @@ class Collector:
                 s.completion.log_probs,
                 advantage,
                 s.completion.routes,
+                s.answer.truncated,
             )
             for s, advantage in zip(group, advantages, strict=True)
         ]

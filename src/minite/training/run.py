@@ -14,6 +14,7 @@ from minite.runs.shared_folder import FollowedFolder, check_shared
 from minite.runs.sources import Source
 from minite.support.settings import flatten
 from minite.training.config import TrainConfig
+from minite.training.defaults import fill_defaults
 from minite.training.journal import Journal
 from minite.training.learner import Learner
 from minite.training.models import Models
@@ -30,6 +31,7 @@ _CALIBRATION_PROMPTS = 64
 class Run:
     """The parts that the loop works with."""
 
+    config: TrainConfig
     progress: Progress
     models: Models
     collector: Collector
@@ -58,6 +60,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
     resources.enter_context(folder.locked())
     check_shared(folder, ranks)
+    config = fill_defaults(config, folder, len(examples))
     manifest, notes = check_folder(config, folder, fingerprint(examples), ranks)
 
     models = Models(config, model_path, ranks)
@@ -87,18 +90,21 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     journal.show_progress(resources)
     ranks.take_metrics()  # Setting up is no part of the first step.
     validation = Validation(config, held_out_prompts, collector, journal)
-    return Run(saver.progress, models, collector, learner, validation, saver, journal)
+    return Run(config, saver.progress, models, collector, learner, validation, saver, journal)
 
 
 def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
+    total_steps = config.optim.total_steps or max(config.steps * config.updates_per_rollout, 1)
+    fixed_length = config.loss.fixed_length or config.rollout.max_new_tokens
     return Learner(
         models.policy,
-        config.optim,
-        config.loss,
+        replace(config.optim, total_steps=total_steps),
+        replace(config.loss, fixed_length=fixed_length),
         micro_batch_tokens=config.micro_batch_tokens,
         temperature=config.rollout.temperature,
         aligned=models.aligned,
         updates_per_rollout=config.updates_per_rollout,
+        later_updates=config.later_updates or "ratio",
         reference=models.reference,
         kl_weight=config.kl_weight,
         ranks=ranks,

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from minite.optim import ClippedAdamW, OptimOptions
+from minite.support.errors import InputError
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("decay_all", [False, True])
+def test_the_optimiser_is_torchs_adamw_after_clipping(offload, decay_all, device):
+    ours = [torch.randn(size, device=device, requires_grad=True) for size in (5, (3, 100))]
+    theirs = [parameter.detach().clone().requires_grad_() for parameter in ours]
+    options = OptimOptions(lr=0.01, offload=offload, decay_norms_and_biases=decay_all)
+    optimizer = ClippedAdamW(ours, options)
+    groups = [{"params": theirs[:1], "weight_decay": 0.1 * decay_all}, {"params": theirs[1:]}]
+    oracle = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.98), weight_decay=0.1)
+    for scale in (1, 0.001, 30):
+        for first, second in zip(ours, theirs, strict=True):
+            first.grad = scale * torch.randn_like(first)
+            second.grad = first.grad.clone()
+        norm = torch.nn.utils.clip_grad_norm_(theirs, 1.0).item()
+        oracle.step()
+        assert optimizer.step() == pytest.approx(norm)
+    torch.testing.assert_close(ours, theirs)
+    assert optimizer.moments(ours[0])["exp_avg"].is_cpu == (offload or device == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "theirs", "floor"),
+    [("linear", "polynomial", "lr_end"), ("cosine", "cosine_with_min_lr", "min_lr")],
+)
+def test_the_rate_falls_as_in_transformers(schedule, theirs, floor):
+    from transformers import get_scheduler
+
+    oracle = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    (factor,) = get_scheduler(theirs, oracle, 3, 12, {floor: 0.02}).lr_lambdas
+    options = OptimOptions(0.1, warmup_steps=3, schedule=schedule, min_lr=0.02, total_steps=12)
+    # The warm-up differs: no step of ours has a rate of 0.
+    expected = [0.025, 0.05, 0.075, *(0.1 * factor(step) for step in range(3, 13)), 0.02]
+    assert [options.lr_after(step) for step in range(14)] == pytest.approx(expected)
+
+
+def test_a_schedule_needs_an_end_and_a_floor_below_the_rate():
+    with pytest.raises(InputError, match="total_steps"):
+        OptimOptions(schedule="cosine").lr_after(1)
+    with pytest.raises(InputError, match="min_lr"):
+        OptimOptions(lr=1e-6, min_lr=1e-5)
