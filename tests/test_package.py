@@ -36,3 +36,9 @@ def test_another_torch_is_named_at_import(tmp_path):
     command = python("-m", "minite", "doctor")
     assert command.returncode == 2 and re.match(f"error: {message}", command.stderr)
     assert python("-m", "minite", "--help").returncode == 0
+
+
+def test_python_calls_the_core_through_typed_functions_alone():
+    raw = r"torch\.(ops|classes)\.minite|_native\.(ops|classes)|_native import.*\b(ops|classes)\b"
+    files = [path for path in (ROOT / "src").rglob("*.py") if path.parent.name != "_native"]
+    assert files and [path for path in files if re.search(raw, path.read_text())] == []

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from test_export import decode, static_scales, tensors_in
+from exports import decode, static_scales, tensors_in
 from transformers import AutoModelForCausalLM
 
 import minite

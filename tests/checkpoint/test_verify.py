@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from test_export import LAYOUTS, rewrite, static_scales, tensors_in
+from exports import LAYOUTS, rewrite, static_scales, tensors_in
 
 import minite
 from minite.model.layouts import LAYOUTS as NAMES

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import torch
 
@@ -122,7 +122,7 @@ def check_gate(ranks, prompt_length):
 
 def check_checkpoints(ranks, folder):
     """Ranks write the very files that one process does, and read their own rows back."""
-    alone, tokenizer = Ranks(ranks.device), Mock()
+    alone = Ranks(ranks.device)
     single = Model.from_config(MOE, "nvfp4", ranks.device)
     sharded, other = (
         ShardedModel.on(ranks).from_config(MOE, "nvfp4", ranks.device, seed=seed) for seed in (0, 1)
@@ -130,8 +130,8 @@ def check_checkpoints(ranks, folder):
     for model in (single, sharded):
         model.model.norm.register_buffer("statistics", torch.arange(5, device=ranks.device))
     with patch("minite.runs.checkpoints._FILE_BYTES", 50_000):
-        save_model_state(folder / "all", sharded, tokenizer, {}, {}, ranks)
-        save_model_state(folder / f"one-{ranks.rank}", single, tokenizer, {}, {}, alone)
+        save_model_state(folder / "all", sharded, {}, {}, ranks)
+        save_model_state(folder / f"one-{ranks.rank}", single, {}, {}, alone)
     ours, theirs = (folder / name / "state.json" for name in ("all", f"one-{ranks.rank}"))
     assert ours.read_text() == theirs.read_text() and "model-00003" in ours.read_text()
     saved = Saved(folder / "all")

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 from conformance import assert_close, assert_same
-from test_kernels_gemm import LAYER_TOLERANCE, main_formats, random_layer
+from linear_layers import LAYER_TOLERANCE, main_formats, random_layer
 
 from minite._native import ops
 

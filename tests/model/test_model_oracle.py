@@ -1,7 +1,10 @@
 """The model against transformers. Zero gap alone could hide two equally wrong sides."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from oracle import mixed_batch, reference_log_probs, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minite
@@ -21,25 +24,6 @@ FAMILIES = {
         },
     ),
 }
-
-
-def tokens(*lengths):
-    return [torch.randint(300, (length,)).tolist() for length in lengths]
-
-
-def mixed_batch():
-    """Shared and lone prompts, a one-token prompt, and responses of 0 and 1 tokens."""
-    a, b, c = tokens(21, 1, 9)
-    return [a, b, a, c, a, b, a], tokens(30, 4, 1, 70, 0, 12, 26)
-
-
-def reference_log_probs(reference, prompts, responses, temperature):
-    rows = []
-    for prompt, response in zip(prompts, responses, strict=True):
-        ids = torch.tensor([prompt + response], device=reference.device)
-        logits = reference(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
-        rows.append(logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
-    return torch.cat(rows)
 
 
 def errors(model, reference, prompts, responses, temperature=1.0):
@@ -132,3 +116,24 @@ def test_smollm_is_as_close_to_fp32_as_transformers_in_bf16(smollm, device):
     assert ours[0] < 1.5 * noise[0]
     assert sum(ours[1].values()) < 1.5 * sum(noise[1].values())
     assert max(ours[1].values()) < 2 * max(noise[1].values())
+
+
+def test_each_layer_takes_its_own_settings(tiny_folder, monkeypatch):
+    folder = tiny_folder("llama")
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    other = AutoModelForCausalLM.from_pretrained(tiny_folder("llama", rope_theta=50.0))
+    last = reference.model.layers[1]
+    last.input_layernorm.variance_epsilon = last.post_attention_layernorm.variance_epsilon = 0.5
+
+    def rotate_otherwise(_, args, kwargs):
+        angles = other.model.rotary_emb(kwargs["hidden_states"], kwargs["position_ids"])
+        return args, kwargs | {"position_embeddings": angles}
+
+    last.self_attn.register_forward_pre_hook(rotate_otherwise, with_kwargs=True)
+    batch, uniform = mixed_batch(), minite.Model.from_pretrained(folder, "bf16")
+    first, second = uniform.config.layers
+    layers = first, replace(second, epsilon=0.5, rope=replace(second.rope, theta=50.0))
+    monkeypatch.setattr(minite.ModelConfig, "layers", layers)
+    error, gradients = errors(minite.Model.from_pretrained(folder, "bf16"), reference, *batch)
+    assert error < 0.02 < errors(uniform, reference, *batch)[0]
+    assert max(gradients.values()) < 0.05

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
+from oracle import mixed_batch, reference_log_probs
+from parity import CORE, OTHERS, check_no_gap, prompts_of
 from safetensors.torch import load_file, save_file
-from test_model_oracle import mixed_batch, reference_log_probs
-from test_zero_gap import CORE, OTHERS, check_no_gap, prompts_of
 from torch.nn.functional import cosine_similarity
 from transformers import AutoModelForCausalLM
 
@@ -255,3 +255,13 @@ def test_each_layer_benchmark_gives_ratios(cli, device, name):
     rows = json.loads(out)["rows"]
     assert status == 0 and rows and all(row["speedup"] > 0 for row in rows)
     assert name.startswith("linear") or 2 <= rows[0]["ours_details"]["experts_touched"] <= 8
+
+
+@pytest.mark.parametrize("expert", [2**32 + 1, -(2**32), 2**31, 8, -1])
+def test_a_route_to_no_expert_is_refused(tiny_folder, expert):
+    model = minite.Model.from_pretrained(tiny_folder("qwen3_moe"))
+    (routes,) = (one.long() for one in model.routes([[1]], [[2, 3]]))
+    assert model.log_probs([[1]], [[2, 3]], routes=[routes])[0].isfinite().all()
+    routes[1, 0, 1] = expert
+    with pytest.raises(ValueError, match=rf"routes.*{expert}"):
+        model.log_probs([[1]], [[2, 3]], routes=[routes])

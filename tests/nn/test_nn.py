@@ -388,3 +388,17 @@ def test_tensor_stats_of_both_kinds_of_model_agree(tiny_folder, family, recipe):
     for name, stats in left.items():
         assert stats["weight"] == right[name]["weight"] and 0.08 < stats["weight"].error < 0.1
         assert stats["input"].error == pytest.approx(right[name]["input"].error, rel=0.1)
+
+
+def test_convert_leaves_peft_adapters_alone(tiny_folder):
+    peft = pytest.importorskip("peft")
+    base = AutoModelForCausalLM.from_pretrained(tiny_folder(tie_word_embeddings=False))
+    options = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj", "lm_head"])
+    model = minite.convert(peft.get_peft_model(base, options), quiet=True)
+    swapped = model.conversion.swapped
+    assert len(swapped) == 14 and not any("lora_" in n or "lm_head" in n for n in swapped)
+    attention = base.model.layers[0].self_attn
+    assert type(attention.q_proj.lora_A["default"]) is nn.Linear
+    assert attention.q_proj.base_layer in attention.k_proj.siblings
+    model(torch.tensor([[5, 6, 7]])).logits.sum().backward()
+    assert attention.q_proj.lora_B["default"].weight.grad.abs().sum() > 0

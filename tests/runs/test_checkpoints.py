@@ -51,7 +51,7 @@ def test_a_checkpoint_is_a_model_and_gives_back_all_its_state(
         projection.register_buffer("statistics", statistics)
     values = {"phase": "warm", "losses": [0.1, 1e-30], "scales": {"b": 1, "a": None}}
     tokenizer, extra = load_tokenizer(tiny_chat), {"count": torch.tensor(7)}
-    save_model_state(tmp_path / "saved", model, tokenizer, extra, values, ALONE)
+    save_model_state(tmp_path / "saved", model, extra, values, ALONE)
 
     saved, count = Saved(tmp_path / "saved"), torch.tensor(0)
     saved.verify()

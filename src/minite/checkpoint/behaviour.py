@@ -10,7 +10,7 @@ from minite.engine.sampler import Sampler
 from minite.model import Model, parameter_shapes
 from minite.model.divergence import Text, divergence
 from minite.model.layouts import INPUT_RANGE, is_linear, layer_of, stored_layers
-from minite.model.reader import Checkpoint
+from minite.model.reader import ModelReader
 from minite.quant.recipe import Recipe
 
 _PROBE_SEQUENCES = 4
@@ -22,12 +22,12 @@ _INPUT_FACTOR = 200.0
 
 
 def compare_behaviour(
-    copy: Checkpoint, model: Checkpoint, made_by: Recipe | None, device: str
+    copy: ModelReader, model: ModelReader, made_by: Recipe | None, device: str
 ) -> tuple[float, list[Fault]]:
     """The KL from `model` in BF16 to `copy` with BF16 activations, and the faults."""
 
-    def load(checkpoint: Checkpoint, recipe: Recipe | str) -> Model:
-        return Model.from_pretrained(checkpoint.folder, recipe, device, masters=False)
+    def load(reader: ModelReader, recipe: Recipe | str) -> Model:
+        return Model.from_pretrained(reader.folder, recipe, device, masters=False)
 
     @cache
     def inputs_seen() -> dict[str, float]:
@@ -59,7 +59,7 @@ def _probe(model: Model) -> tuple[Text, list[torch.Tensor]]:
 
 
 def _compare_input_scales(
-    copy: Checkpoint, inputs_seen: Callable[[], Mapping[str, float]]
+    copy: ModelReader, inputs_seen: Callable[[], Mapping[str, float]]
 ) -> Iterator[Fault]:
     if copy.layout is None:
         return

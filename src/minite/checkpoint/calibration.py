@@ -1,6 +1,6 @@
 """The static input scales that other engines need for W4A4."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 from minite.data.examples import DataOptions, load_examples
 from minite.model import Model
@@ -11,12 +11,11 @@ _ANSWER_TOKENS = 32
 
 
 def calibrate(
-    folder: Path, recipe: Recipe, data: DataOptions, prompts: int, device: str
+    load: Callable[[Recipe], Model], recipe: Recipe, data: DataOptions, prompts: int
 ) -> dict[str, float]:
     """Each layer's largest input, on the first prompts and the start of an answer to each."""
     examples = load_examples(data, need_labels=False)[:prompts]
-    static = recipe.everywhere(activation_outer="static")
-    model = Model.from_pretrained(folder, static, device, masters=False)
+    model = load(recipe.everywhere(activation_outer="static"))
     workload = Workload.of(examples, data, model, _ANSWER_TOKENS)
     rollouts = workload.sample(workload.calibrated(model))
     model.calibrate([[*rollout.prompt, *rollout.tokens] for rollout in rollouts])

@@ -10,12 +10,8 @@ W4A4 = "NVFP4"
 W4A16 = "W4A16_NVFP4"
 
 _NUMBERS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
-# Without `scale_dtype`, compressed-tensors leaves the block scales of activations unrounded.
-_GROUPED = _NUMBERS | {
-    "strategy": "tensor_group",
-    "symmetric": True,
-    "scale_dtype": "torch.float8_e4m3fn",
-}
+# No `scale_dtype`: E4M3 is what NVFP4 stores anyway, and compressed-tensors 0.12 rejects the key.
+_GROUPED = _NUMBERS | {"strategy": "tensor_group", "symmetric": True}
 
 
 def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> dict[str, Any]:

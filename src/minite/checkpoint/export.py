@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minite._native import resolve_device
-from minite.checkpoint import configs
+from minite.checkpoint import configs, experts
 from minite.checkpoint.calibration import calibrate
+from minite.checkpoint.origin import find_origin
 from minite.checkpoint.packed import (
     Item,
     check_exportable,
@@ -23,7 +23,7 @@ from minite.checkpoint.packed import (
     stored_tensors,
 )
 from minite.data.examples import DataOptions
-from minite.model import files, parameter_shapes
+from minite.model import Model, ModelConfig, files, parameter_shapes
 from minite.model.layouts import (
     MODELOPT,
     NOTES_FILE,
@@ -34,20 +34,14 @@ from minite.model.layouts import (
     layer_of,
     stored_layers,
 )
-from minite.model.reader import Checkpoint, Shapes
+from minite.model.reader import ModelReader, Shapes
 from minite.quant.recipe import Recipe, RecipeLike
-from minite.runs.sources import Source
 from minite.support.atomic import replacing
 from minite.support.errors import InputError
 
-_TOKENIZER_FILES = (
-    *("tokenizer*", "chat_template.*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt"),
-)
-
 
 def export(
-    model: str | os.PathLike[str],
+    model: Model | str | os.PathLike[str],
     out: str | os.PathLike[str],
     format: str = "modelopt",
     recipe: RecipeLike | None = None,
@@ -58,26 +52,27 @@ def export(
     device: str = "cpu",
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Exports a model or a run, and returns a summary. `out` appears only once it is whole.
+    """Exports a `Model`, a folder or a run, and returns a summary. `out` appears only when whole.
 
     W4A4 needs static input scales: `input_amax`, or prompts in `data` to calibrate them on. With
-    neither, the export is W4A16. For a run, `recipe` and `data` default to its own.
+    neither, the export is W4A16. For a run, `recipe` and `data` default to its own, and for a
+    `Model`, `recipe` and `input_amax`.
     """
-    layout, source, target = find_layout(format), Source.find(model), Path(out).expanduser()
+    layout, source, target = find_layout(format), find_origin(model, device), Path(out).expanduser()
     check_target(target, source.folder, overwrite)
-    checkpoint = Checkpoint(source.folder)
-    shapes = parameter_shapes(checkpoint.config)
-    checkpoint.check(shapes)
+    shapes = parameter_shapes(source.config)
 
     notes: dict[str, Any] = {"format_version": 1, "layers": {}}
-    if checkpoint.layout:
+    if reader := source.quantised:
         if recipe is not None or data is not None or input_amax is not None:
             raise InputError(
-                f"{model} is quantised already, so only its format can change: give no recipe or "
-                "data, or export from its BF16 checkpoint"
+                f"{reader.folder} is quantised already, so only its format can change: give no "
+                "recipe or data, or export from its BF16 checkpoint"
             )
-        notes["recipe"] = checkpoint.notes.get("recipe")
-        items = _stored_items(checkpoint, shapes)
+        if layout:
+            experts.refuse(experts.mixed_in_files(reader, shapes))
+        notes["recipe"] = reader.notes.get("recipe")
+        items = _stored_items(reader, shapes)
     else:
         chosen = (
             Recipe.resolve(recipe or source.recipe or "nvfp4") if layout else Recipe.named("bf16")
@@ -90,34 +85,36 @@ def export(
             )
         data = DataOptions(os.fspath(data)) if isinstance(data, str | os.PathLike) else data
         if input_amax is None and any(policy["activations"] == "nvfp4" for policy in policies):
-            data = data or source.prompts()
-            if data:
-                input_amax = calibrate(source.folder, chosen, data, calibration_prompts, device)
+            input_amax = source.input_amax
+            if data := data or source.prompts():
+                experts.refuse(experts.mixed_by_recipe(chosen, shapes))  # before the wait
+                input_amax = calibrate(source.load, chosen, data, calibration_prompts)
+        scales = input_amax or {}
+        experts.refuse(experts.mixed_by_recipe(chosen, shapes, scales))
         notes["recipe"], place = chosen.to_dict(), resolve_device(device)
-        items = quantized_items(
-            shapes, lambda n: checkpoint.read(n, shapes[n]).to(place), chosen, input_amax or {}
-        )
+        items = quantized_items(shapes, lambda name: source.read(name).to(place), chosen, scales)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target.resolve()) as draft:
         draft.mkdir()
         tensors = _noting(items, layout, notes["layers"])
-        num_bytes = _write_shards(draft, tensors, checkpoint.files.largest_bytes)
+        num_bytes = _write_shards(draft, tensors, source.shard_bytes)
         schemes = _schemes(shapes, notes["layers"])
-        _write_settings(draft, checkpoint, layout, schemes, notes)
+        _write_settings(draft, source.config, layout, schemes, notes)
     used = list(schemes.values())
     counts = {"w4a4": configs.W4A4, "w4a16": configs.W4A16, "bf16": None}
     layers = {name: used.count(scheme) for name, scheme in counts.items()}
     return {"out": str(target), "format": format, "bytes": num_bytes, "layers": layers}
 
 
-def check_target(target: Path, source: Path, overwrite: bool) -> None:
+def check_target(target: Path, source: Path | None, overwrite: bool) -> None:
     """Raises unless a model made from `source` may take the place of `target`."""
     if not target.exists():
         return
     if not target.is_dir():
         raise InputError(f"{target} is a file, not a folder")
-    if any(kept.resolve().is_relative_to(target.resolve()) for kept in (source, Path.cwd())):
+    kept = filter(None, (source, Path.cwd()))
+    if any(folder.resolve().is_relative_to(target.resolve()) for folder in kept):
         raise InputError(f"{target} holds the model or the working folder: choose another --out")
     if any(target.iterdir()):
         if not overwrite:
@@ -126,12 +123,12 @@ def check_target(target: Path, source: Path, overwrite: bool) -> None:
             raise InputError(f"{target} is not a model's folder, so --overwrite will not delete it")
 
 
-def _stored_items(checkpoint: Checkpoint, shapes: Shapes) -> Iterator[Item]:
+def _stored_items(reader: ModelReader, shapes: Shapes) -> Iterator[Item]:
     for name, shape in shapes.items():
         if not is_linear(name):
-            yield name, checkpoint.read(name, shape).bfloat16()
+            yield name, reader.read(name, shape).bfloat16()
             continue
-        for layer, weight in checkpoint.layers(name, shape).items():
+        for layer, weight in reader.layers(name, shape).items():
             is_plain = isinstance(weight, Tensor)
             yield (f"{layer}.weight", decoded(weight).bfloat16()) if is_plain else (layer, weight)
 
@@ -195,12 +192,11 @@ def _schemes(shapes: Shapes, packed: Mapping[str, Mapping[str, float]]) -> dict[
 
 def _write_settings(
     folder: Path,
-    source: Checkpoint,
+    config: ModelConfig,
     layout: Layout | None,
     schemes: Mapping[str, str | None],
     notes: dict[str, Any],
 ) -> None:
-    config = source.config
     if layout:
         quantization = {"quantization_config": configs.quantization_config(layout, schemes)}
         config = replace(config, source=config.source | quantization)
@@ -208,9 +204,6 @@ def _write_settings(
     if layout is MODELOPT:
         _write_json(folder / "hf_quant_config.json", configs.modelopt_config(schemes))
     files.write_config(folder, config, "bfloat16")
-    for file in (file for pattern in _TOKENIZER_FILES for file in source.folder.glob(pattern)):
-        if file.is_file():
-            shutil.copyfile(file, folder / file.name)
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

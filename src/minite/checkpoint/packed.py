@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from minite._native.formats import quantize_weight, rule_range
 from minite._native.recipes import Policy, name_matches
+from minite.checkpoint import experts
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     LAYOUTS,
@@ -51,6 +52,7 @@ def packed_weights(
         raise InputError("packed_weights needs master weights: load the model with masters=True")
     check_exportable(recipe, parameters)
     scales = getattr(model, "input_amax", {}) if input_amax is None else input_amax
+    experts.refuse(experts.mixed_by_recipe(recipe, parameters, scales))
     items = quantized_items(parameters, lambda name: whole(parameters[name]), recipe, scales)
     return (pair for item in items for pair in stored_tensors(item, layout).items())
 

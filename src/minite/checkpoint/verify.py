@@ -10,6 +10,7 @@ from torch import Tensor
 
 from minite.checkpoint.behaviour import compare_behaviour
 from minite.checkpoint.causes import Fault, likely_cause, relative_error, resembles
+from minite.checkpoint.experts import mixed_in_files
 from minite.checkpoint.packed import quantized_items
 from minite.model import parameter_shapes
 from minite.model.files import EMBEDDINGS, HEAD
@@ -24,7 +25,7 @@ from minite.model.layouts import (
     split_layers,
     stored_layers,
 )
-from minite.model.reader import MISSING, Checkpoint, TensorError
+from minite.model.reader import MISSING, ModelReader, TensorError
 from minite.quant.recipe import Recipe
 from minite.runs.sources import Source
 
@@ -53,7 +54,7 @@ def verify(
 
 class _Comparison:
     def __init__(self, copy: Source, model: Source, device: str) -> None:
-        self._copy, self._model = Checkpoint(copy.folder), Checkpoint(model.folder)
+        self._copy, self._model = ModelReader(copy.folder), ModelReader(model.folder)
         self._device = device
         self._shapes = parameter_shapes(self._model.config)
         self._model.check(self._shapes)
@@ -81,6 +82,8 @@ class _Comparison:
                     faults += self._compare(group)
                 except TensorError as error:
                     faults.append(Fault(error.tensor, error.cause))
+        if not faults:
+            faults += mixed_in_files(self._copy, own_shapes)
         if not faults:
             self._verdict.kl, found = compare_behaviour(
                 self._copy, self._model, self._recipe, self._device

@@ -117,7 +117,7 @@ def _watch_model(model: Model, run: Callable[[], object]) -> dict[str, _Watched]
     store = model.packed()
     masters = {name.removesuffix(".weight"): p for name, p in model.named_parameters()}
     layers = {
-        name: _Watched(policy, model.input_amax.get(name))
+        name: _Watched(model.recipe.policy_for(name), model.input_amax.get(name))
         for name, policy in store.linear_layers().items()
         if policy["weights"] == "nvfp4"
     }

@@ -11,7 +11,7 @@ from minite.evaluation.scores import accuracies, calibration_prompts, load_for
 from minite.evaluation.tasks import EvalSet
 from minite.model import Model
 from minite.model.divergence import Text, divergence, logits_of
-from minite.model.reader import Checkpoint
+from minite.model.reader import ModelReader
 from minite.quant.recipe import Recipe
 from minite.rollout.workload import Workload
 from minite.support.errors import InputError
@@ -30,9 +30,9 @@ def error_table(
     NVFP4 from BF16, and each export from online NVFP4. `kl` is from that same row. `mismatch` is
     the mean |gap| when the row samples and the training recipe scores.
     """
-    if Checkpoint(folder).layout or recipe.weights == "bf16":
+    if ModelReader(folder).layout or recipe.weights == "bf16":
         raise InputError("--errors takes a BF16 model or a run, and a recipe that quantises")
-    if exported is not None and not Checkpoint(exported).layout:
+    if exported is not None and not ModelReader(exported).layout:
         raise InputError(f"{exported} is not an NVFP4 checkpoint")
     with tempfile.TemporaryDirectory(prefix="minite-export-") as scratch:
         if exported is None:

@@ -57,6 +57,8 @@ class ModelConfig:
     top_k: int = 0
     expert_size: int = 0
     normalize_top_k: bool = False
+    side_files: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+    """The tokenizer and chat templates beside config.json, by their paths in its folder."""
 
     @property
     def layers(self) -> tuple[LayerConfig, ...]:

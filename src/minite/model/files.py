@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,13 @@ EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SIDE_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja"),
+    # What `auto_map` in a config may name. minite never runs them.
+    *("tokenization_*.py", "configuration_*.py", "modeling_*.py"),
+)
 
 
 def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) -> Path:
@@ -49,14 +57,17 @@ def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) ->
 
 
 def read_config(folder: Path) -> ModelConfig:
-    """The architecture alone, whether or not the checkpoint is quantised."""
+    """All but the weights, whether or not those are quantised."""
     generation = folder / "generation_config.json"
     configs = read_json(folder / "config.json"), generation.exists() and read_json(generation)
     configs[0].pop("quantization_config", None)
     try:
-        return ModelConfig.from_dict(configs[0], configs[1] or None)
+        config = ModelConfig.from_dict(configs[0], configs[1] or None)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
+    # Read now, as the folder may have changed or gone by the time that a run saves its model.
+    paths = (path for pattern in _SIDE_FILES for path in folder.glob(pattern) if path.is_file())
+    return replace(config, side_files={str(p.relative_to(folder)): p.read_bytes() for p in paths})
 
 
 class Header(NamedTuple):
@@ -121,15 +132,24 @@ def write_folder(
 
 
 def write_config(folder: Path, config: ModelConfig, dtype: str) -> None:
-    settings = config.to_dict()
-    settings.pop("torch_dtype", None)
-    settings["dtype"] = dtype
+    """Writes all of a model's folder but its weights. Whatever saves a model calls this.
+
+    Side files are copied byte for byte: saved by transformers, they would take a form that its
+    older versions cannot read. A tokenizer that is in the folder already stays.
+    """
+    settings = config.to_dict() | {"dtype": dtype}
+    if "torch_dtype" in settings:  # The only spelling that older readers know.
+        settings["torch_dtype"] = dtype
     for name, content in (("config", settings), ("generation_config", config.generation)):
         path = folder / f"{name}.json"
         if content:
             path.write_text(json.dumps(content, indent=2) + "\n")
         else:
             path.unlink(missing_ok=True)
+    if not any((folder / name).exists() for name in _TOKENIZERS):
+        for name, data in config.side_files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(data)
 
 
 def read_json(path: Path) -> dict[str, Any]:

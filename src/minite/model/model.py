@@ -15,7 +15,7 @@ from minite.model import files
 from minite.model.config import ModelConfig
 from minite.model.modules import fetch
 from minite.model.prepacked import fit_recipe, load_codes
-from minite.model.reader import Checkpoint
+from minite.model.reader import ModelReader
 from minite.model.scoring import Scorer, TokenLists, token_lists
 from minite.model.store import parameter_shapes
 from minite.quant.calibration import calibrating
@@ -51,25 +51,23 @@ class Model(Scorer):
         runs as other engines would run it.
         """
         named, device = None if recipe is None else Recipe.resolve(recipe), resolve_device(device)
-        checkpoint = Checkpoint(files.find_folder(name_or_folder))
-        if checkpoint.layout and masters:
+        reader = ModelReader(files.find_folder(name_or_folder))
+        if reader.layout and masters:
             raise InputError(
-                f"{checkpoint.folder} is quantised, so it has no master weights to train. Use its "
+                f"{reader.folder} is quantised, so it has no master weights to train. Use its "
                 "BF16 checkpoint, or decode this one with `minite export --format bf16`"
             )
-        if checkpoint.layout:
-            shapes = parameter_shapes(checkpoint.config)
-            checkpoint.check(shapes)
-            model = cls(checkpoint.config, fit_recipe(checkpoint, shapes, named), device, False)
-            model.input_amax = load_codes(checkpoint, model._store_on(device), device)
+        if reader.layout:
+            shapes = parameter_shapes(reader.config)
+            reader.check(shapes)
+            model = cls(reader.config, fit_recipe(reader, shapes, named), device, False)
+            model.input_amax = load_codes(reader, model._store_on(device), device)
             model._mark_fresh()
         else:
-            model = cls(checkpoint.config, named or Recipe(), device, masters is not False)
-            checkpoint.check(model._shapes())
-            model._fill(
-                lambda *spec: checkpoint.read(*spec).to(device).to(torch.float32, copy=True)
-            )
-        model.folder, model.prepacked = checkpoint.folder, checkpoint.layout is not None
+            model = cls(reader.config, named or Recipe(), device, masters is not False)
+            reader.check(model._shapes())
+            model._fill(lambda *spec: reader.read(*spec).to(device).to(torch.float32, copy=True))
+        model.folder, model.prepacked = reader.folder, reader.layout is not None
         return model
 
     @classmethod
@@ -114,7 +112,10 @@ class Model(Scorer):
         dtype: torch.dtype = torch.bfloat16,
         max_shard_size: int | str = "5GB",
     ) -> None:
-        """Writes a folder that transformers loads. BF16 gives the same packed weights."""
+        """Writes a folder that transformers loads, with the tokenizer that the model came with.
+
+        BF16 gives the same packed weights.
+        """
         self._need_masters("be saved")
         if dtype not in (torch.bfloat16, torch.float32):
             raise InputError(f"save_pretrained: dtype must be bfloat16 or float32, got {dtype}")

@@ -16,7 +16,7 @@ from minite.model.layouts import (
     layer_of,
     stored_layers,
 )
-from minite.model.reader import Checkpoint, Shapes
+from minite.model.reader import ModelReader, Shapes
 from minite.quant.recipe import Recipe
 
 # For each valid byte of a stored block scale: whether `fp8_exact` allows it, once narrowed again.
@@ -25,7 +25,7 @@ _PRODUCTS = _NARROWED[:, None] * torch.tensor([0.5, 1, 1.5, 2, 3, 4, 6])
 _WIDENED_EXACT = (_PRODUCTS.to(torch.float8_e4m3fn).float() == _PRODUCTS).all(1)
 
 
-def fit_recipe(checkpoint: Checkpoint, shapes: Shapes, named: Recipe | None) -> Recipe:
+def fit_recipe(reader: ModelReader, shapes: Shapes, named: Recipe | None) -> Recipe:
     """The recipe that runs the checkpoint's own weights.
 
     Without a named one, that is how other engines run it. A named one is changed only where it
@@ -38,21 +38,21 @@ def fit_recipe(checkpoint: Checkpoint, shapes: Shapes, named: Recipe | None) -> 
         )
         for group in fused_groups(filter(is_linear, shapes))
     ]
-    packed = [group for group in groups if all(map(checkpoint.is_packed, group[1]))]
-    recipe = named or _as_served(checkpoint, packed)
+    packed = [group for group in groups if all(map(reader.is_packed, group[1]))]
+    recipe = named or _as_served(reader, packed)
 
-    kept, inexact, decoded = [], [], ["lm_head"] * _is_quantised(checkpoint, ["lm_head"])
+    kept, inexact, decoded = [], [], ["lm_head"] * _is_quantised(reader, ["lm_head"])
     for names, layers in groups:
         policy = recipe.policy_for(names[0])
-        if not all(map(checkpoint.is_packed, layers)):
+        if not all(map(reader.is_packed, layers)):
             kept += names if policy["weights"] != "bf16" else []
-            decoded += names if _is_quantised(checkpoint, layers) else []
+            decoded += names if _is_quantised(reader, layers) else []
         elif policy["weights"] == "nvfp4" and policy["rule"] == "fp8_exact":
-            inexact += [] if all(_is_fp8_exact(checkpoint, layer) for layer in layers) else names
+            inexact += [] if all(_is_fp8_exact(reader, layer) for layer in layers) else names
     if decoded:
-        _warn(checkpoint, f"{_some(decoded)} cannot run as stored, and will be decoded to BF16")
+        _warn(reader, f"{_some(decoded)} cannot run as stored, and will be decoded to BF16")
     if inexact:
-        _warn(checkpoint, f"the block scales of {_some(inexact)} need rule=max, not fp8_exact")
+        _warn(reader, f"the block scales of {_some(inexact)} need rule=max, not fp8_exact")
     if 0 < len(inexact) == sum(len(names) for names, _ in packed) and not recipe.overrides:
         recipe, inexact = recipe.replace(rule="max"), []
     changes = {name: {**recipe.overrides.get(name, {}), "rule": "max"} for name in inexact}
@@ -60,9 +60,7 @@ def fit_recipe(checkpoint: Checkpoint, shapes: Shapes, named: Recipe | None) -> 
     return recipe.replace(keep_bf16=(*recipe.keep_bf16, *kept), overrides=others | changes)
 
 
-def load_codes(
-    checkpoint: Checkpoint, store: PackedStore, device: torch.device
-) -> dict[str, float]:
+def load_codes(reader: ModelReader, store: PackedStore, device: torch.device) -> dict[str, float]:
     """Fills the store of a fitted recipe, and returns its static activation scales."""
     input_amax: dict[str, float] = {}
     for index, block in enumerate(store.blocks):
@@ -71,9 +69,9 @@ def load_codes(
         for slot in (slot for slot in block if not slot.borrowed):
             if not slot.is_quantised:
                 for name, shape in slot.shapes.items():
-                    plain[name] = checkpoint.read(name, shape).to(device, torch.bfloat16)
+                    plain[name] = reader.read(name, shape).to(device, torch.bfloat16)
                 continue
-            tensors, amax = _read_gemm(checkpoint, slot.shapes, slot.policy["rule"])
+            tensors, amax = _read_gemm(reader, slot.shapes, slot.policy["rule"])
             first = next(iter(slot.shapes))
             quantised[first] = StoredCodes(*(tensor.to(device) for tensor in tensors))
             if amax is not None and store.has_static_scale(layer_of(first)):
@@ -82,15 +80,13 @@ def load_codes(
     return input_amax
 
 
-def _read_gemm(
-    checkpoint: Checkpoint, shapes: Shapes, rule: str
-) -> tuple[list[Tensor], float | None]:
+def _read_gemm(reader: ModelReader, shapes: Shapes, rule: str) -> tuple[list[Tensor], float | None]:
     """The codes, block scales and row multipliers of one GEMM, and its input's largest amax.
 
     Each part keeps its own outer scale.
     """
     parts: list[PackedWeight] = []
-    for part in (part for item in shapes.items() for part in checkpoint.layers(*item).values()):
+    for part in (part for item in shapes.items() for part in reader.layers(*item).values()):
         assert isinstance(part, PackedWeight)
         parts.append(part.rescaled(1 / FP8_EXACT_WIDENING) if rule == "fp8_exact" else part)
     columns = [(p.codes, p.block_scales, p.multiplier.expand(len(p.codes))) for p in parts]
@@ -98,27 +94,27 @@ def _read_gemm(
     return [torch.cat(column) for column in zip(*columns, strict=True)], max(scales, default=None)
 
 
-def _as_served(checkpoint: Checkpoint, packed: Sequence[tuple[list[str], list[str]]]) -> Recipe:
-    weights_only = [g for g in packed if any(checkpoint.input_amax(s) is None for s in g[1])]
+def _as_served(reader: ModelReader, packed: Sequence[tuple[list[str], list[str]]]) -> Recipe:
+    weights_only = [g for g in packed if any(reader.input_amax(s) is None for s in g[1])]
     if len(weights_only) == len(packed):
-        is_exact = all(_is_fp8_exact(checkpoint, s) for _, layers in packed for s in layers)
+        is_exact = all(_is_fp8_exact(reader, s) for _, layers in packed for s in layers)
         return Recipe.named("w4a16").replace(rule="fp8_exact" if is_exact else "max")
     overrides = {name: {"activations": "bf16"} for names, _ in weights_only for name in names}
     return Recipe(rule="max", activation_outer="static", overrides=overrides)
 
 
-def _is_fp8_exact(checkpoint: Checkpoint, layer: str) -> bool:
-    counts = checkpoint.block_scales(layer).flatten().bincount(minlength=len(_WIDENED_EXACT))
+def _is_fp8_exact(reader: ModelReader, layer: str) -> bool:
+    counts = reader.block_scales(layer).flatten().bincount(minlength=len(_WIDENED_EXACT))
     return not counts[~_WIDENED_EXACT].any()
 
 
-def _is_quantised(checkpoint: Checkpoint, layers: Sequence[str]) -> bool:
-    return any(checkpoint.is_packed(layer) or checkpoint.is_fp8(layer) for layer in layers)
+def _is_quantised(reader: ModelReader, layers: Sequence[str]) -> bool:
+    return any(reader.is_packed(layer) or reader.is_fp8(layer) for layer in layers)
 
 
 def _some(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-def _warn(checkpoint: Checkpoint, message: str) -> None:
-    warnings.warn(f"{checkpoint.folder}: {message}", stacklevel=4)
+def _warn(reader: ModelReader, message: str) -> None:
+    warnings.warn(f"{reader.folder}: {message}", stacklevel=4)

@@ -54,7 +54,7 @@ class _Wanted(NamedTuple):
     required: bool = True
 
 
-class Checkpoint:
+class ModelReader:
     """
     Attributes:
         layout: None unless the checkpoint is quantised.

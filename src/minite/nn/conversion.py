@@ -108,16 +108,21 @@ def _check_patterns(recipe: Recipe, layers: dict[str, nn.Module]) -> None:
 
 def _special_layers(model: nn.Module) -> dict[nn.Module, str]:
     tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-    special = {}
+    special: dict[nn.Module, str] = {}
     for parent in model.modules():
         head = getattr(parent, "get_output_embeddings", lambda: None)()
+        adapters = getattr(parent, "adapter_layer_names", ())  # as PEFT's wrappers list them
         for name, child in parent.named_children():
-            if isinstance(child, Layer):
-                continue
-            if child is head or name == "lm_head" or id(getattr(child, "weight", None)) in tables:
-                special[child] = "the head stays in high precision"
+            covered = list(child.modules()) if hasattr(child, "adapter_layer_names") else [child]
+            if name in adapters or name.lower().startswith("lora_"):
+                reason, covered = "an adapter stays in high precision", list(child.modules())
+            elif child is head or name == "lm_head" or id(getattr(child, "weight", None)) in tables:
+                reason = "the head stays in high precision"
             elif name in ("gate", "router") and hasattr(parent, "experts"):
-                special[child] = "a router stays in high precision"
+                reason = "a router stays in high precision"
+            else:
+                continue
+            special |= {one: reason for one in covered if not isinstance(one, Layer)}
     return special
 
 
@@ -190,7 +195,8 @@ def _restore(module: nn.Module) -> None:
 
 
 def _link_siblings(parent: nn.Module) -> None:
-    children = dict(parent.named_children())
+    # PEFT puts a wrapper in the place of each layer that it adapts.
+    children = {name: getattr(one, "base_layer", one) for name, one in parent.named_children()}
     for names in _SIBLINGS:
         group = tuple(
             child

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from minite.checkpoint.export import check_target
 from minite.data.examples import DataOptions
-from minite.data.prompts import load_tokenizer
 from minite.model import Model
 from minite.model.divergence import divergence, logits_of
 from minite.ptq.corpus import own_answers
@@ -71,5 +70,4 @@ def warm_up(
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out.resolve()) as draft:
         student.save_pretrained(draft)
-        load_tokenizer(folder).save_pretrained(draft)
     return {"kl_before": before, "kl_after": measure()}

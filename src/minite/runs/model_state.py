@@ -17,7 +17,6 @@ BUFFER = "buffer/"
 def save_model_state(
     target: Path,
     model: Model,
-    tokenizer: Any,
     tensors: Tensors,
     values: Mapping[str, Any],
     ranks: Ranks,
@@ -26,7 +25,6 @@ def save_model_state(
 
     def describe(folder: Path) -> None:
         write_config(folder, model.config, "float32")
-        tokenizer.save_pretrained(folder)
 
     buffers = {
         BUFFER + name: buffer for name, buffer in model.named_buffers(remove_duplicate=False)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from minite.checkpoint import experts
 from minite.distributed.ranks import Ranks
 from minite.engine.sampler import Sampler
-from minite.model import Model, files
+from minite.model import Model, files, parameter_shapes
 from minite.support.clock import timed
 from minite.support.errors import InputError
 from minite.training.codes import CodeWatch
@@ -32,6 +33,8 @@ class Models:
         self.policy = _model_class(ranks).from_pretrained(path, masters=True, **source)
         if options.replay_routing and not self.policy.config.num_experts:
             raise InputError("rollout.replay_routing needs a model with experts")
+        if ranks.leads:
+            _warn_if_not_exportable(self.policy)
         self.policy.recompute = config.model.recompute
         self.sampler = Sampler(
             self.policy if sampler_recipe == recipe else self.policy.with_recipe(sampler_recipe),
@@ -69,6 +72,12 @@ def _model_class(ranks: Ranks) -> type[Model]:
     from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
 
     return ShardedModel.on(ranks)
+
+
+def _warn_if_not_exportable(model: Model) -> None:
+    if fault := next(experts.mixed_by_recipe(model.recipe, parameter_shapes(model.config)), None):
+        problem = f"`minite export` will refuse this recipe: {fault.tensor} {fault.cause}"
+        print(f"warning: {problem}. {experts.ADVICE}", file=sys.stderr)
 
 
 def _warn_if_too_large(config: TrainConfig, path: str | Path, ranks: Ranks) -> None:

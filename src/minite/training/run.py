@@ -74,7 +74,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
 
     # Before any checkpoint is read, so that a resumed run gets the same scales.
     models.calibrate(map(prompts.encode, examples[:_CALIBRATION_PROMPTS]))
-    saver = Saver(config, folder, models.policy, tokenizer, learner.optimizer, ranks)
+    saver = Saver(config, folder, models.policy, learner.optimizer, ranks)
     if resumed := saver.restore():
         models.sync()
     step = saver.progress.step

@@ -1,7 +1,6 @@
 """What a run saves, and when: the masters, the optimiser's moments and its progress."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from minite.distributed.ranks import Ranks
 from minite.model import Model
@@ -29,7 +28,6 @@ class Saver:
     config: TrainConfig
     folder: RunFolder
     model: Model
-    tokenizer: Any
     optimizer: ClippedAdamW
     ranks: Ranks
     progress: Progress = field(default_factory=Progress)
@@ -63,9 +61,7 @@ class Saver:
         if not self.ranks.gather(target.exists())[0]:
             self.folder.flush_logs()
             values = asdict(self.progress) | {"updates": self.optimizer.num_updates}
-            save_model_state(
-                target, self.model, self.tokenizer, self._moments(), values, self.ranks
-            )
+            save_model_state(target, self.model, self._moments(), values, self.ranks)
         for old in find_checkpoints(self.folder)[:-keep] if self.ranks.leads else []:
             discard(old)
 
@@ -77,7 +73,6 @@ class Saver:
     def write_model(self) -> None:
         with replacing_together(self.folder.model, self.ranks) as draft:
             self.model.save_pretrained(draft)
-            self.ranks.on_leader(lambda: self.tokenizer.save_pretrained(draft))
 
     def _moments(self) -> Tensors:
         return moments_of(self.model, self.optimizer, self.ranks)
