@@ -165,9 +165,8 @@ void register_pass_class() {
              return pass->logits({x, addend});
            })
       .def("head", [](const Pass& pass, const at::Tensor& x, const at::Tensor& addend,
-                      const Tensors& masters) {
-        const auto [log_probs, entropy] = pass->head({x, addend}, masters);
-        return Tensors{log_probs, entropy};
+                      const Tensors& masters, bool entropy_gradient) {
+        return pass->head({x, addend}, masters, entropy_gradient);
       });
 }
 

@@ -27,6 +27,26 @@ Prepared chunk_of(const Prepared& input, int64_t first, int64_t count) {
   return {.rows = values.size(0), .values = values, .data = values};
 }
 
+// For z = logits / temperature, d log p[token] / dz = onehot - p and dH / dz = -p (log p + H).
+// It works in FP32 on a few rows at a time, and reads them before it writes: `out` may be the
+// logits.
+void score_backward_with_entropy(const ScoreBackwardInput& input, const at::Tensor& entropy,
+                                 const at::Tensor& grad_entropy, const at::Tensor& out) {
+  const int64_t max_values = out.is_cuda() ? 32'000'000 : 1'000'000;
+  const int64_t step = std::max<int64_t>(max_values / out.size(1), 1);
+  for (int64_t first = 0; first < out.size(0); first += step) {
+    const auto rows = [&](const at::Tensor& all) { return all.slice(0, first, first + step); };
+    const auto column = [&](const at::Tensor& all) { return rows(all).unsqueeze(1); };
+    const at::Tensor grad =
+        rows(input.logits).to(at::kFloat).div_(input.temperature).sub_(column(input.log_sum_exp));
+    const at::Tensor probs = grad.exp();
+    grad.add_(column(entropy)).mul_(column(grad_entropy)).add_(column(input.grad_log_probs));
+    grad.mul_(probs).neg_();
+    grad.scatter_add_(1, column(input.tokens).to(at::kLong), column(input.grad_log_probs));
+    rows(out).copy_(grad.div_(input.temperature));
+  }
+}
+
 }  // namespace
 
 HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets) {
@@ -53,7 +73,7 @@ HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& 
 }
 
 at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const Targets& targets,
-                         const at::Tensor& grad_log_probs, BlockGradients& gradients) {
+                         const HeadGradients& given, BlockGradients& gradients) {
   const ProfileRange range("minite::head");
   const int64_t step = chunk_rows(decoder, saved.input.rows);
   std::vector<at::Tensor> grad_values;
@@ -65,10 +85,13 @@ at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const 
     const at::Tensor logits = kept ? saved.logits : multiply(decoder.head, chunk);
     const at::Tensor grad =
         kept ? allocate(logits.sizes(), at::kBFloat16, logits.device()) : logits;
-    score_backward(decoder.engine,
-                   {logits, part(targets.tokens), targets.temperature, part(saved.log_sum_exp),
-                    part(grad_log_probs)},
-                   grad);
+    const ScoreBackwardInput scored{logits, part(targets.tokens), targets.temperature,
+                                    part(saved.log_sum_exp), part(given.log_probs)};
+    if (given.entropy.defined()) {
+      score_backward_with_entropy(scored, part(saved.entropy), part(given.entropy), grad);
+    } else {
+      score_backward(decoder.engine, scored, grad);
+    }
     grad_values.push_back(gradients.through(decoder.head, chunk, grad));
   }
   return norm_backward(decoder.engine, {.x = saved.input.sum,

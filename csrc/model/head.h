@@ -22,8 +22,14 @@ struct Targets {
 
 HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets);
 
+// FP32 [rows].
+struct HeadGradients {
+  at::Tensor log_probs;
+  at::Tensor entropy{};  // optional
+};
+
 // The gradient of the residual stream.
 at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const Targets& targets,
-                         const at::Tensor& grad_log_probs, BlockGradients& gradients);
+                         const HeadGradients& given, BlockGradients& gradients);
 
 }  // namespace minite

@@ -164,25 +164,29 @@ Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& mas
           result.output.addend};
 }
 
-std::pair<at::Tensor, at::Tensor> ScoringPass::head(const Hidden& input,
-                                                    const Masters& masters) const {
+std::vector<at::Tensor> ScoringPass::head(const Hidden& input, const Masters& masters,
+                                          bool entropy_gradient) const {
   const Decoder& decoder = batch_->decoder;
   const int64_t block = decoder.config.num_layers() + 1;
   const bool tracked = enter(block, input, masters);
   const OpScope scope(decoder.engine.device);
   const HeadResult result = run_head(decoder, batch_->scored(input), batch_->targets);
-  if (!tracked) return {result.log_probs, result.entropy};
+  std::vector<at::Tensor> outputs{result.log_probs, result.entropy};
+  if (entropy_gradient) outputs = {at::stack(outputs)};
+  if (!tracked) return outputs;
 
   const auto backward = [batch = batch_, result](const at::Tensor& grad,
                                                  BlockGradients& gradients) {
+    const HeadGradients given =
+        grad.dim() == 2 ? HeadGradients{grad[0], grad[1]} : HeadGradients{grad};
     const at::Tensor grad_scored =
-        head_backward(batch->decoder, result, batch->targets, grad, gradients);
+        head_backward(batch->decoder, result, batch->targets, given, gradients);
     return allocate_zeros({batch->tokens.size(0), grad_scored.size(1)}, at::kBFloat16,
                           grad.device())
         .index_copy_(0, batch->scored_rows.to(at::kLong), grad_scored);
   };
-  return {attach_backward(store_, block, input.x, masters, result.log_probs, backward),
-          result.entropy};
+  outputs[0] = attach_backward(store_, block, input.x, masters, outputs[0], backward);
+  return outputs;
 }
 
 at::Tensor ScoringPass::logits(const Hidden& input) const {

@@ -37,9 +37,10 @@ class ScoringPass : public torch::CustomClassHolder {
   // In autograd, `x` stands for the whole residual stream, and `addend` is a constant.
   [[nodiscard]] at::Tensor embed(const Masters& masters) const;
   [[nodiscard]] Hidden layer(int64_t index, const Hidden& input, const Masters& masters);
-  // Log-probs and entropies of all response tokens, in order. Entropies have no gradient.
-  [[nodiscard]] std::pair<at::Tensor, at::Tensor> head(const Hidden& input,
-                                                       const Masters& masters) const;
+  // Log-probs and entropies of all response tokens, in order. With `entropy_gradient` the two are
+  // the rows of one tensor, which is alone in the result; without, entropies have no gradient.
+  [[nodiscard]] std::vector<at::Tensor> head(const Hidden& input, const Masters& masters,
+                                             bool entropy_gradient) const;
   // In place of head(): the whole BF16 logits behind each response token, without a gradient.
   [[nodiscard]] at::Tensor logits(const Hidden& input) const;
 

@@ -53,6 +53,7 @@ class LossOptions:
     dual_clip: float | None = setting(
         None, "Caps the ratio where the advantage is negative", gt=1, le=math.inf
     )
+    entropy_weight: float = setting(0.0, "Weight of an entropy bonus", ge=0, lt=math.inf)
     fixed_length: int | None = setting(
         None, "The length of `reduction=fixed`. By default `rollout.max_new_tokens`", ge=1
     )
@@ -97,7 +98,7 @@ class LossOptions:
             values |= {"clip_low": 1.0, "clip_high": 4.0}
         if self.advantage == "dr_grpo":
             values["reduction"] = "fixed"
-        values |= {"dual_clip": math.inf, "fixed_length": 0, "entropy_weight": 0}
+        values |= {"dual_clip": math.inf, "fixed_length": 0}
         bounds = {"icepop": (0.5, 5.0), "masked_is": (0.5, 2.0)}.get(self.correction, (0.0, 2.0))
         if self.correction == "masked_is" and self.weight_level == "geometric":
             bounds = (0.999, 1.001)
@@ -150,6 +151,7 @@ def policy_loss(
     *,
     options: LossOptions | None = None,
     normalizers: Tensor | None = None,
+    entropy: Tensor | None = None,
     **changes: Any,
 ) -> PolicyLoss:
     """The clipped policy loss, with a correction for the gap between sampler and learner.
@@ -157,11 +159,12 @@ def policy_loss(
     `advantages` is [responses] and the other tensors are [responses, tokens]. Only `log_probs`
     gets a gradient, and values where `mask` is 0 are ignored. Settings come from `options`, or as
     keywords with the names of its fields. For a micro-batch, pass the whole update's
-    `loss_normalizers` as `normalizers`, and add up the losses.
+    `loss_normalizers` as `normalizers`, and add up the losses. `entropy_weight` needs each token's
+    `entropy`, which then gets a gradient too.
     """
     results = native.policy_loss(
         log_probs=log_probs,
-        entropy=None,
+        entropy=entropy,
         rollouts=native.Rollouts(old_log_probs, sampler_log_probs, advantages, mask),
         settings=_settle(options, correction, changes),
         normalizers=normalizers,
@@ -201,6 +204,11 @@ def token_weights(
 def kl_penalty(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
     """Each token's estimate of the KL divergence from the policy to the reference."""
     return native.kl_penalty(log_probs=log_probs, reference_log_probs=reference_log_probs)
+
+
+def teacher_penalty(log_probs: Tensor, teacher_log_probs: Tensor) -> Tensor:
+    """Each sampled token's term whose gradient estimates that of KL(policy || teacher)."""
+    return native.teacher_penalty(log_probs=log_probs, teacher_log_probs=teacher_log_probs)
 
 
 def gap_statistics(

@@ -89,6 +89,10 @@ def test_micro_batches_give_each_updates_loss_and_gradient(adapter, correction):
         ({"context_parallel_size": 2}, "--context-parallel-size"),
         ({"calculate_per_token_loss": False}, "--calculate-per-token-loss"),
         ({"minite_loss": {"corection": "tis"}}, "Did you mean 'correction'"),
+        ({"minite_loss": {"advantage": "rloo"}}, "advantage=rloo"),
+        ({"minite_loss": {"entropy_weight": 0.1}}, "entropy_weight"),
+        ({"minite_loss": {"mask_truncated": True}}, "mask_truncated"),
+        ({"minite_loss": {"balance_lengths": True}}, "balance_lengths"),
         ({}, "0.3.1"),
     ],
 )

@@ -137,3 +137,23 @@ def test_each_layer_takes_its_own_settings(tiny_folder, monkeypatch):
     error, gradients = errors(minite.Model.from_pretrained(folder, "bf16"), reference, *batch)
     assert error < 0.02 < errors(uniform, reference, *batch)[0]
     assert max(gradients.values()) < 0.05
+
+
+@pytest.mark.parametrize("log_prob_weight", [0, 0.3])
+def test_the_entropy_has_the_gradient_of_the_full_softmax(tiny_folder, device, log_prob_weight):
+    """With this vocabulary the CPU takes the rows in several pieces."""
+    folder, (prompt, response) = tiny_folder(vocab_size=16384), tokens(5, 150)
+    model = minite.Model.from_pretrained(folder, "bf16", device)
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    ids = torch.tensor(prompt + response, device=device)
+    softmax = torch.distributions.Categorical(logits=reference(ids[None]).logits[0, 4:-1] / 0.7)
+    (log_probs,), (entropy,) = model.score([prompt], [response], 0.7, entropy_gradient=True)
+    plain = model.score([prompt], [response], 0.7)
+    assert torch.equal(log_probs, plain.log_probs[0]) and torch.equal(entropy, plain.entropy[0])
+
+    weights = torch.randn(150, device=device)
+    ((entropy + log_prob_weight * log_probs) @ weights).backward()
+    ((softmax.entropy() + log_prob_weight * softmax.log_prob(ids[5:])) @ weights).backward()
+    for name, theirs in reference.named_parameters():
+        error = model.get_parameter(name).grad - theirs.grad
+        assert error.norm() < 0.04 * theirs.grad.norm(), name

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minite
-from minite.objective import LossOptions, kl_penalty
+from minite.objective import LossOptions, kl_penalty, teacher_penalty
 from minite.training.rollouts import overlong_penalty
 
 NAN = math.nan
@@ -253,6 +253,26 @@ def test_kl_penalty_averages_to_the_divergence():
     torch.testing.assert_close(estimate, (policy.exp() * (policy - reference)).sum())
 
 
+def test_teacher_penalty_has_the_gradient_of_the_reverse_divergence():
+    logits = torch.randn(9, dtype=torch.float64, requires_grad=True)
+    policy, teacher = logits.log_softmax(0), torch.randn(9, dtype=torch.float64).log_softmax(0)
+    estimate = (policy.detach().exp() * teacher_penalty(policy, teacher)).sum()
+    exact = (policy.exp() * (policy - teacher)).sum()
+    gradients = [torch.autograd.grad(x, logits, retain_graph=True) for x in (estimate, exact)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_the_entropy_bonus_is_a_mean_over_valid_tokens():
+    batch = random_batch(0)
+    entropy, mask = torch.rand_like(batch[0]).requires_grad_(), batch[4]
+    given = {"entropy": entropy.masked_fill(~mask, NAN), "entropy_weight": 0.3}
+    bonus = minite.policy_loss(*batch, "tis").loss - minite.policy_loss(*batch, "tis", **given).loss
+    torch.testing.assert_close(bonus, 0.3 * entropy[mask].mean())
+    torch.testing.assert_close(
+        torch.autograd.grad(bonus, entropy)[0], 0.3 * mask.double() / mask.sum()
+    )
+
+
 def test_overlong_penalty_is_dapos():
     lengths = [100, 16384, 18432, 20480]
     assert [overlong_penalty(length, 20480, 4096) for length in lengths] == [0, 0, -0.5, -1]
@@ -288,6 +308,8 @@ def test_gap_statistics_on_a_case_counted_by_hand():
         (lambda b: minite.policy_loss(*b, normalizers=torch.ones(2)), "three numbers"),
         (lambda b: minite.policy_loss(*b, reduction="fixed"), "needs fixed_length"),
         (lambda b: minite.policy_loss(*b, ratio="cispo", dual_clip=3), "dual_clip"),
+        (lambda b: minite.policy_loss(*b, entropy_weight=1), "pass entropy"),
+        (lambda b: minite.policy_loss(*b, entropy_weight=1, entropy=b[2]), "no gradient"),
         (lambda b: minite.group_advantages(b[2], balance_lengths=True), "pass lengths"),
         (lambda b: minite.group_advantages(b[1]), "finite"),
         (lambda b: minite.gap_statistics(b[1][1], [4, 4]), "add up"),

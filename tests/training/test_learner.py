@@ -156,6 +156,33 @@ def test_the_kl_term_pulls_towards_the_reference():
     assert divergence[-1] < divergence[0] / 4
 
 
+def test_a_teacher_adds_its_term_whatever_the_advantage():
+    model, teacher = Bigram(), Bigram()
+    teacher.logits.data += torch.randn(10, 10)
+    rollouts = [replace(rollout, advantage=0.0) for rollout in rollouts_of(model)]
+    whole = MicroBatch(rollouts, torch.device("cpu"))
+    ours, theirs = (
+        torch.cat(m.log_probs(whole.prompts, whole.responses)) for m in (model, teacher)
+    )
+    advantages = (theirs - ours).detach()
+    (expected,) = torch.autograd.grad(-0.5 * (advantages * ours).mean(), model.logits)
+    learner = Learner(model, RAW, micro_batch_tokens=20, teacher=teacher, teacher_weight=0.5)
+    gradient, metrics = gradient_of(learner, rollouts)
+    torch.testing.assert_close(gradient, expected)
+    assert metrics["teacher_kl"] == pytest.approx(-advantages.mean().item(), abs=1e-6)
+
+
+def test_the_entropy_bonus_raises_the_entropy_of_answers_without_advantage():
+    model, texts = minite.Model.from_config("tiny", "bf16", embedding_spread=0.05), [[5, 6, 7]]
+    before = model.score(texts, texts)
+    rollouts = [Rollout(texts[0], texts[0], before.log_probs[0].detach())]
+    metrics = Learner(model, OptimOptions(lr=1e-3), LossOptions(entropy_weight=0.5)).update(
+        rollouts
+    )
+    assert metrics["loss"] == pytest.approx(-0.5 * before.entropy[0].mean().item())
+    assert model.score(texts, texts).entropy[0].mean() > before.entropy[0].mean() + 0.01
+
+
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_what_is_not_finite_never_reaches_the_weights(fault):
     model = Bigram()

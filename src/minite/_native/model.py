@@ -159,9 +159,12 @@ class ScoringPass:
         """The next `x` and `addend`."""
         return self._core.layer(index, x, addend, masters)
 
-    def head(self, x: Tensor, addend: Tensor, masters: list[Tensor]) -> list[Tensor]:
+    def head(
+        self, x: Tensor, addend: Tensor, masters: list[Tensor], *, entropy_gradient: bool = False
+    ) -> list[Tensor]:
         """The log-probs and the entropies."""
-        return self._core.head(x, addend, masters)
+        outputs = self._core.head(x, addend, masters, entropy_gradient)
+        return list(outputs[0].unbind()) if entropy_gradient else outputs
 
     def logits(self, x: Tensor, addend: Tensor) -> Tensor:
         return self._core.logits(x, addend)

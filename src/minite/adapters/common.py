@@ -46,11 +46,12 @@ def refuse(reason: str, settings: dict[str, Any]) -> None:
 def with_clip(options: LossOptions, low: float, high: float) -> LossOptions:
     """Takes the framework's PPO clip, unless the options have their own."""
     refuse(
-        "an adapter, which takes advantages and masks as the framework makes them,",
+        "an adapter, which leaves advantages, masks and entropy to its framework,",
         {
             f"advantage={options.advantage}": options.advantage != "grpo",
             "balance_lengths": options.balance_lengths,
             "mask_truncated": options.mask_truncated,
+            "entropy_weight": options.entropy_weight,
         },
     )
     return replace(

@@ -20,7 +20,7 @@ class Scores(NamedTuple):
 
     log_probs: list[Tensor]
     entropy: list[Tensor]
-    """In nats, without a gradient."""
+    """In nats. It has a gradient only if that was asked for."""
 
 
 class Scorer(Weights):
@@ -51,11 +51,15 @@ class Scorer(Weights):
         temperature: float = 1.0,
         *,
         routes: Sequence[Tensor] | None = None,
+        entropy_gradient: bool = False,
     ) -> Scores:
-        """`log_probs`, with the entropy of the distribution behind each."""
+        """`log_probs`, with the entropy of the distribution behind each.
+
+        `entropy_gradient` makes the head's backward pass slower, and changes no value.
+        """
         prompts, responses = token_lists("prompt", prompts), token_lists("response", responses)
         lengths = [len(response) for response in responses]
-        columns = self(prompts, responses, float(temperature), routes)
+        columns = self(prompts, responses, float(temperature), routes, bool(entropy_gradient))
         return Scores(*(list(column.split(lengths)) if lengths else [] for column in columns))
 
     def forward(
@@ -64,6 +68,7 @@ class Scorer(Weights):
         responses: list[list[int]],
         temperature: float = 1.0,
         routes: Sequence[Tensor] | None = None,
+        entropy_gradient: bool = False,
     ) -> list[Tensor]:
         """The log-probs and the entropies of all response tokens, as two flat tensors."""
         scoring = ScoringPass(
@@ -71,11 +76,15 @@ class Scorer(Weights):
         )
         if not scoring.num_scored():
             tracked = self.has_masters and torch.is_grad_enabled()
-            return [torch.zeros(0, device=self.device, requires_grad=g) for g in (tracked, False)]
+            flags = tracked, tracked and entropy_gradient
+            return [torch.zeros(0, device=self.device, requires_grad=flag) for flag in flags]
         if routes is not None:
             sizes = route_lengths(prompts, responses), self._num_sparse(), self.config.top_k
             scoring.replay(join_routes(routes, *sizes).to(self.device))
-        columns = scoring.head(*self._run_layers(scoring), self._block_masters(-1))
+        x, addend = self._run_layers(scoring)
+        columns = scoring.head(
+            x, addend, self._block_masters(-1), entropy_gradient=entropy_gradient
+        )
         if self.config.sparse_layers:
             if self._tally is None or self._tally.load.device != self.device:
                 self._tally = RoutingTally(self._num_sparse(), self.config.num_experts, self.device)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from minite.rollout.batches import Rollout
 from minite.training.balance import count_tokens
 from minite.training.batches import MicroBatch
-from minite.training.objectives import Divisors
+from minite.training.objectives import Divisors, PolicyObjective
 from minite.training.passes import Round
 from minite.training.step import Step
 
@@ -33,6 +33,8 @@ class PassOrder(NamedTuple):
 
 
 class GatedStep(Step):
+    _objective: PolicyObjective
+
     def _arrange(self, rollouts: Sequence[Rollout]) -> list[MicroBatch]:
         recipe = getattr(self._passes.model, "recipe", None)
         may_regroup = recipe is None or recipe.zero_gap

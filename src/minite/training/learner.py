@@ -20,7 +20,7 @@ from minite.training.balance import count_tokens
 from minite.training.batches import MicroBatch
 from minite.training.gated_step import GatedStep
 from minite.training.heap import keep_freed_memory
-from minite.training.objectives import PolicyObjective
+from minite.training.objectives import Objective, PolicyObjective, SupervisedObjective
 from minite.training.passes import Passes
 from minite.training.step import Step
 
@@ -36,6 +36,9 @@ class Learner:
         later_updates: under `ratio` each step sees the steps before it, and PPO's ratio corrects
             for them. Under `held` all run on the packed weights that the sampler had.
         reference: the model that the KL term, of weight `kl_weight`, pulls towards.
+        teacher: a model with the same token ids, whose log-probs guide the responses' own.
+        supervised: the responses are given, not sampled. The loss is their negative
+            log-likelihood, and there is no gap.
         ranks: those that shard `model`. All get the same rollouts, and work on their share.
     """
 
@@ -52,6 +55,9 @@ class Learner:
         later_updates: Literal["held", "ratio"] = "ratio",
         reference: Any = None,
         kl_weight: float = 0.0,
+        teacher: Any = None,
+        teacher_weight: float = 1.0,
+        supervised: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
         if later_updates not in ("held", "ratio"):
@@ -66,7 +72,17 @@ class Learner:
         self.optimizer = ClippedAdamW(model.parameters(), optim or OptimOptions(), self.ranks)
         self.gaps: dict[Rollout, Tensor] = {}
         """Each token's learner minus sampler log-prob, as the latest `update` measured it."""
-        self._objective = PolicyObjective(loss or LossOptions(), temperature, reference, kl_weight)
+        if supervised and (kl_weight or teacher is not None or loss not in (None, LossOptions())):
+            raise InputError("a supervised learner takes no loss options, KL term or teacher")
+        self._loss = loss or LossOptions()
+        self._supervised = supervised
+        self._objective: Objective = (
+            SupervisedObjective()
+            if supervised
+            else PolicyObjective(
+                self._loss, temperature, reference, kl_weight, teacher, teacher_weight
+            )
+        )
         self._passes = Passes(model, temperature, micro_batch_tokens, self.ranks)
         self._aligned = aligned
         self._updates_per_rollout = updates_per_rollout
@@ -84,7 +100,7 @@ class Learner:
         """
         metrics: dict[str, float] = {}
         with timed(metrics, "update", self.device), self._weights_for_rollout():
-            if self._objective.options.mask_truncated:
+            if self._loss.mask_truncated:
                 rollouts = [rollout for rollout in rollouts if not rollout.truncated]
             parts = _divide(rollouts, self._updates_per_rollout)
             steps = [self._plan(part, self._holds or not i) for i, part in enumerate(parts)]
@@ -99,7 +115,8 @@ class Learner:
             if self._updates_per_rollout > 1:
                 metrics["drift_mean_abs"] = _drift(steps)
             metrics |= getattr(self.model, "routing_statistics", dict)()
-            metrics |= self._measure_gaps(rollouts, _batches(measured), tail_threshold)
+            if not self._supervised:
+                metrics |= self._measure_gaps(rollouts, _batches(measured), tail_threshold)
         if self.ranks.joined:
             own = sum(count_tokens(batch.rollouts) for batch in _batches(steps))
             metrics |= {f"tokens_rank{i}": count for i, count in enumerate(self.ranks.gather(own))}
@@ -110,7 +127,7 @@ class Learner:
 
     def _plan(self, rollouts: Sequence[Rollout], at_old_weights: bool) -> Step:
         gap_unknown = at_old_weights and not self._aligned
-        kind = GatedStep if gap_unknown and self._objective.options.divides_by_gate else Step
+        kind = GatedStep if gap_unknown and self._loss.divides_by_gate else Step
         return kind(self._passes, self._objective, rollouts, at_old_weights)
 
     def _take(self, step: Step, times: dict[str, float]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Forward and backward passes over micro-batches, in step with the other ranks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,13 @@ from minite.training.batches import MicroBatch
 
 Round = Sequence[Sequence[Rollout]]
 """The micro-batches that run together, one for each rank. Some may be empty."""
+
+
+class Live(NamedTuple):
+    """What the weights being trained give each response token of a micro-batch."""
+
+    log_probs: Tensor
+    entropy: Tensor | None = None
 
 
 class Passes:
@@ -33,16 +40,19 @@ class Passes:
         batches = (each[self.ranks.rank] for each in rounds)
         return [MicroBatch(batch, self.device) for batch in batches if batch]
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, with_entropy: bool = False) -> Live:
         options: dict[str, Any] = {"temperature": self._temperature}
         if batch.rollouts[0].routes is not None:
             options["routes"] = [rollout.routes for rollout in batch.rollouts]
-        return torch.cat(self.model.log_probs(batch.prompts, batch.responses, **options))
+        if not with_entropy:
+            return Live(torch.cat(self.model.log_probs(batch.prompts, batch.responses, **options)))
+        scores = self.model.score(batch.prompts, batch.responses, entropy_gradient=True, **options)
+        return Live(torch.cat(scores.log_probs), torch.cat(scores.entropy))
 
     @torch.no_grad()
     def set_old_log_probs(self, batches: Sequence[MicroBatch]) -> None:
         for batch in batches:
-            batch.old_log_probs = self.forward(batch)
+            batch.old_log_probs = self.forward(batch).log_probs
 
     def expect(self, num_rounds: int) -> None:
         """Says how many backward passes come before the optimiser's next step."""

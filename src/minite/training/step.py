@@ -8,8 +8,8 @@ from torch import Tensor
 
 from minite.rollout.batches import Rollout
 from minite.training.batches import MicroBatch
-from minite.training.objectives import Divisors, PolicyObjective
-from minite.training.passes import Passes
+from minite.training.objectives import Divisors, Objective
+from minite.training.passes import Live, Passes
 
 
 class Step:
@@ -27,7 +27,7 @@ class Step:
     def __init__(
         self,
         passes: Passes,
-        objective: PolicyObjective,
+        objective: Objective,
         rollouts: Sequence[Rollout],
         at_old_weights: bool,
     ) -> None:
@@ -68,16 +68,16 @@ class Step:
             self._backward(batch, self._forward(batch), divisors)
         self._passes.catch_up()
 
-    def _forward(self, batch: MicroBatch) -> Tensor:
-        live = self._passes.forward(batch)
+    def _forward(self, batch: MicroBatch) -> Live:
+        live = self._passes.forward(batch, self._objective.needs_entropy)
         if self.at_old_weights:
-            batch.old_log_probs = live.detach()
+            batch.old_log_probs = live.log_probs.detach()
         else:
-            drift = (live.detach() - batch.old_log_probs).abs()
+            drift = (live.log_probs.detach() - batch.old_log_probs).abs()
             self._add(drift=drift.sum(), drifted_tokens=torch.tensor(len(drift)))
         return live
 
-    def _backward(self, batch: MicroBatch, live: Tensor, divisors: Divisors) -> None:
+    def _backward(self, batch: MicroBatch, live: Live, divisors: Divisors) -> None:
         terms = self._objective.terms(batch, live, divisors)
         self._passes.backward(self.gradient_scale * terms["loss"])
         self._add(**terms)
