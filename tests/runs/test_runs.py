@@ -21,6 +21,8 @@ from minite.training.loop import train
 from minite.training.models import Models
 from minite.training.rollouts import Collector
 
+COSTS = ("time_", "elapsed", "tokens_per_second", "peak_memory_bytes")
+
 
 def run(settings, *more):
     return train(TrainConfig.load(None, [*settings, *more]))
@@ -30,7 +32,7 @@ def outcome(path):
     """All that a run leaves, but for its timings."""
     folder = RunFolder(path)
     logs = [line for log in ("metrics", "eval", "samples") for line in folder.read(log)]
-    lines = [{k: v for k, v in m.items() if not k.startswith(("time_", "elapsed"))} for m in logs]
+    lines = [{k: v for k, v in m.items() if not k.startswith(COSTS)} for m in logs]
     last = checkpoints.find_checkpoints(folder)[-1]
     files = [*sorted(last.iterdir()), *sorted(folder.model.glob("*.safetensors"))]
     return lines, [(file.name, file.read_bytes()) for file in files]

@@ -97,7 +97,8 @@ def gap(
 
     sampler = ours
     if sampler_model:
-        other = Model.from_pretrained(sampler_model, sampler_side, device, masters=False)
+        folder = Source.find(sampler_model).folder
+        other = Model.from_pretrained(folder, sampler_side, device, masters=False)
         sampler = workload.calibrated(other)
     elif sampler_side and sampler_side != ours.recipe:
         sampler = workload.calibrated(ours.with_recipe(sampler_side))

@@ -11,7 +11,9 @@ from typer import Option
 from minite.cli.common import ChatTemplate, Device, Json, PromptKey, print_json, print_table
 from minite.support.errors import InputError
 
-ModelPath = Annotated[str, Option(help="A BF16 model: a Hugging Face name or a folder.")]
+ModelPath = Annotated[
+    str, Option(help="A BF16 model: a hub name, a folder, a run or a checkpoint.")
+]
 Data = Annotated[str, Option(help="Prompts for the model to answer. They need no labels.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
 
@@ -51,8 +53,10 @@ def sensitivity(
     from minite.ptq.corpus import own_answers
     from minite.ptq.sensitivity import Sensitivity
     from minite.quant.recipe import Recipe
+    from minite.runs.sources import Source
 
-    base, exact = Recipe.resolve(recipe), Model.from_pretrained(model, "bf16", device, masters=True)
+    base = Recipe.resolve(recipe)
+    exact = Model.from_pretrained(Source.find(model).folder, "bf16", device, masters=True)
     options = DataOptions(data, prompt_key=prompt_key, chat_template=chat_template)
     batches = own_answers(exact, options, prompts, max_new_tokens, at_once=2 * prompts)
     study = Sensitivity(exact, base, fallback, next(batches))
@@ -103,12 +107,12 @@ def distill(
 ) -> None:
     """Warm a model up for RL in NVFP4, by distilling it from its own BF16 answers."""
     from minite.data.examples import DataOptions
-    from minite.model.files import find_folder
     from minite.ptq.warm_up import WarmUp, warm_up
     from minite.quant.recipe import Recipe
+    from minite.runs.sources import Source
 
     figures = warm_up(
-        find_folder(model),
+        Source.find(model).folder,
         out.expanduser(),
         DataOptions(
             data, prompt_key=prompt_key, system_prompt=system_prompt, chat_template=chat_template

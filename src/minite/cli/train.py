@@ -1,6 +1,7 @@
 """`minite train`."""
 
 import os
+import sys
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -41,6 +42,7 @@ def train(
 
 def run_training(config: Any) -> dict[str, Any]:
     """A stopped run exits as its signal would have made it, so that no script takes it for done."""
+    from minite.training.health import CannotLearn
     from minite.training.loop import train
     from minite.training.signals import Stopped
 
@@ -48,3 +50,6 @@ def run_training(config: Any) -> dict[str, Any]:
         return train(config)
     except Stopped as stop:
         raise typer.Exit(128 + stop.signal_number) from None
+    except CannotLearn as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None

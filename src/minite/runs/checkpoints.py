@@ -42,8 +42,17 @@ def find_checkpoints(folder: RunFolder) -> list[Path]:
     return _numbered(folder.checkpoints)
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+def is_checkpoint(folder: Path) -> bool:
+    """Other programs too write a file called state.json beside a model."""
+    state = folder / STATE
+    if not state.is_file():
+        return False
+    return b'"format_version"' in state.read_bytes() or run_of(folder).read_manifest() is not None
+
+
+def run_of(checkpoint: Path) -> RunFolder:
+    """It has no manifest if the checkpoint has been copied out of its run."""
+    return RunFolder(checkpoint.resolve().parent.parent)
 
 
 def save_checkpoint(
@@ -73,7 +82,8 @@ def save_checkpoint(
             (draft / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
         own = list(files)[ranks.rank :: ranks.size]
         if ranks.leads:
-            own += [f.name for f in draft.glob("[!.]*") if f.is_file() and f.name not in files]
+            found = [str(f.relative_to(draft)) for f in draft.rglob("[!.]*") if f.is_file()]
+            own += [name for name in found if name not in files]
         checksums = sorted(ranks.join(list(hash_files(draft, own).items())))
         state = {**values, "files": dict(checksums)}
         if ranks.leads:
@@ -192,9 +202,8 @@ class _Damage(InputError):
 
 
 def _numbered(folder: Path) -> list[Path]:
-    return sorted(
-        (path for path in folder.glob("step-*") if path.name[5:].isdecimal()), key=step_of
-    )
+    numbered = [path for path in folder.glob("step-*") if path.name[5:].isdecimal()]
+    return sorted(numbered, key=lambda path: int(path.name[5:]))
 
 
 def _read(file: Path, name: str) -> Tensor:
@@ -242,6 +251,8 @@ def _write_files(folder: Path, files: Mapping[str, Tensors], ranks: Ranks) -> No
         if own:
             with writing(file := folder / names[start + ranks.rank]):
                 save_file(own, file, {"format": "pt"})
+            # safetensors makes private files, which a server under another account could not read.
+            file.chmod(folder.stat().st_mode & 0o666)
     ranks.traffic.pop("checkpoint", None)  # Saving is no part of the next step.
 
 

@@ -14,7 +14,7 @@ from minite.support.json_values import json_safe
 
 FORMAT_VERSION = 2
 LOGS = ("metrics", "eval", "eval_answers", "samples")
-_CONTENTS = ("checkpoints", "model", "tensorboard", *(f"{log}.jsonl" for log in LOGS))
+_CONTENTS = ("checkpoints", "best", "model", "tensorboard", *(f"{log}.jsonl" for log in LOGS))
 
 
 def read_versioned(file: Path, damage: Callable[[str], InputError] = InputError) -> dict[str, Any]:
@@ -41,6 +41,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
+        self.best = self.path / "best"
         self._manifest = self.path / "run.json"
 
     @contextmanager
@@ -53,8 +54,10 @@ class RunFolder:
             raise InputError(
                 f"out={self.path} holds '{foreign[0]}' but is not a run's folder. Choose another."
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("w")
+        with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -71,9 +74,9 @@ class RunFolder:
     def write_manifest(self, content: dict[str, Any]) -> None:
         write_versioned(self._manifest, content)
 
-    def append(self, log: str, line: dict[str, Any]) -> None:
+    def append(self, log: str, *lines: dict[str, Any]) -> None:
         with writing(self._log(log)), self._log(log).open("a") as file:
-            file.write(json.dumps(json_safe(line)) + "\n")
+            file.writelines(json.dumps(json_safe(line)) + "\n" for line in lines)
 
     def read(self, log: str) -> Iterator[dict[str, Any]]:
         return (line for line, _ in self._whole_lines(log))
@@ -89,6 +92,12 @@ class RunFolder:
             if self._log(log).exists():
                 kept = sum(size for line, size in self._whole_lines(log) if line["step"] <= step)
                 os.truncate(self._log(log), kept)
+
+    def copy_logs(self, other: "RunFolder", step: int) -> None:
+        """Takes over another run's lines up to a step."""
+        for log in LOGS:
+            with writing(self._log(log)), self._log(log).open("w") as file:
+                file.writelines(json.dumps(x) + "\n" for x in other.read(log) if x["step"] <= step)
 
     def _log(self, log: str) -> Path:
         return self.path / f"{log}.jsonl"

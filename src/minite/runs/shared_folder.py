@@ -22,7 +22,10 @@ class FollowedFolder(RunFolder):
     def write_manifest(self, content: dict[str, Any]) -> None:
         pass
 
-    def append(self, log: str, line: dict[str, Any]) -> None:
+    def append(self, log: str, *lines: dict[str, Any]) -> None:
+        pass
+
+    def copy_logs(self, other: RunFolder, step: int) -> None:
         pass
 
     def rewind_logs(self, step: int) -> None:

@@ -1,15 +1,21 @@
-"""Finds the weights behind a name that may be a model or a training run."""
+"""Finds the weights behind a name that may be a model, a training run or one of its checkpoints."""
 
+import atexit
 import os
+import shutil
+import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from minite.data.examples import DataOptions
 from minite.data.hub import is_dataset
-from minite.model.files import find_folder
+from minite.model import files
 from minite.quant.recipe import Recipe
+from minite.runs.checkpoints import WEIGHT, Saved, find_checkpoints, is_checkpoint, run_of
 from minite.runs.folder import RunFolder
+from minite.support.atomic import writing
 from minite.support.errors import InputError
 
 
@@ -23,29 +29,24 @@ class Source:
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> Self:
-        folder = find_folder(model)
-        run = RunFolder(folder)
+        """A run stands for its final model or, until it has ended, its last checkpoint."""
+        folder = files.find_folder(model)
+        run = run_of(folder) if is_checkpoint(folder) else RunFolder(folder)
         manifest = run.read_manifest()
         if manifest is None:
-            return cls(folder)
+            return cls(_as_model(Saved(folder), run, None) if is_checkpoint(folder) else folder)
         try:
             settings = manifest["config"]
-            steps, recipe, data = (
-                settings["steps"],
-                settings["recipe"],
-                DataOptions(**settings["data"]),
-            )
+            recipe, data = Recipe.resolve(settings["recipe"]), DataOptions(**settings["data"])
+            start, has_ended = settings["model"]["path"], _has_ended(run, manifest)
         except (KeyError, TypeError):
-            raise InputError(f"the record of the run in {folder} is damaged") from None
-        # A run that was extended keeps the model of its earlier end until it ends again.
-        done = max((line["step"] for line in run.read("metrics")), default=steps)
-        if not run.model.is_dir() or done != steps:
-            older = f", or give {run.model} for the weights of its earlier end" * run.model.is_dir()
-            raise InputError(
-                f"the run in {folder} has not ended. Run `minite train` again, with steps= its "
-                f"last checkpoint's step to end it there{older}"
-            )
-        return cls(run.model, Recipe.resolve(recipe), data)
+            raise InputError(f"the record of the run in {run.path} is damaged") from None
+        if not is_checkpoint(folder):
+            if has_ended:
+                return cls(run.model, recipe, data)
+            folder = last_checkpoint(run)
+            print(f"the run in {run.path} has not ended: using {folder}", file=sys.stderr)
+        return cls(_as_model(Saved(folder), run, start), recipe, data)
 
     def prompts(self) -> DataOptions | None:
         """The run's data, which may have moved since, or be named relative to another folder."""
@@ -56,3 +57,45 @@ class Source:
                 f"the run's prompts are not at {self.data.path}: give them with --data"
             )
         return self.data
+
+
+def last_checkpoint(run: RunFolder) -> Path:
+    if checkpoints := find_checkpoints(run):
+        return checkpoints[-1]
+    older = f" {run.model} has the weights with which it last ended." * run.model.is_dir()
+    raise InputError(
+        f"the run in {run.path} has no checkpoint. A run saves one every `save_every` steps, and "
+        f"when it is stopped.{older}"
+    )
+
+
+def _has_ended(run: RunFolder, manifest: dict[str, Any]) -> bool:
+    """A run that was extended keeps the model of its earlier end until it ends again."""
+    if manifest["format_version"] > 1:
+        return manifest["ended"] and run.model.is_dir()
+    steps = manifest["config"]["steps"]
+    done = max((line["step"] for line in run.read("metrics")), default=steps)
+    return done == steps and run.model.is_dir()
+
+
+def _as_model(saved: Saved, run: RunFolder, start: str | None) -> Path:
+    """Version 1 kept no config or tokenizer, so its model is put together in a temporary folder."""
+    saved.verify(model_only=True)
+    if saved.is_model:
+        return saved.path
+    if run.model.is_dir():
+        like = run.model
+    elif start:
+        is_local = Path(start).expanduser().is_dir()
+        like = Source.find(start).folder if is_local else files.find_folder(start, weights=False)
+    else:
+        raise InputError(f"{saved.path} has no config or tokenizer: put it back in its run")
+    names = [name for name in saved.names if name.startswith(WEIGHT)]
+    if not names:
+        raise InputError(f"the checkpoint {saved.path} is damaged: it has no weights")
+    folder = Path(tempfile.mkdtemp(prefix=f"minite-{saved.path.name}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    weights = {name.removeprefix(WEIGHT): saved.read(name).bfloat16() for name in names}
+    with writing(folder):
+        files.write_folder(folder, files.read_config(like), weights, "5GB")
+    return folder

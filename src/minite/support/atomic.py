@@ -17,7 +17,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # safetensors and tokenizers raise types of their own, with the number in Rust's words.
+        # safetensors raises a type of its own, with the number in Rust's words.
         in_rust = re.search(r"\(os error (\d+)\)", str(error))
         number = int(in_rust[1]) if in_rust else getattr(error, "errno", None)
         if number not in _STORAGE_FAULTS:

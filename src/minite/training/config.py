@@ -22,7 +22,7 @@ MAX_ANSWERS = 1 << 20
 
 @section("model")
 class ModelOptions:
-    path: PathText = setting("", "A Hugging Face name, a folder or a run")
+    path: PathText = setting("", "A Hugging Face name, a folder, a run or a checkpoint")
     recompute: bool = setting(
         False, "Gradient checkpointing: keep only each layer's input for the backward pass"
     )
@@ -73,6 +73,9 @@ class EvalOptions:
     limit: int | None = setting(None, "Use only the first prompts", ge=1)
     n: int = setting(1, "Answers to each prompt", ge=1, le=MAX_GROUP)
     temperature: float = setting(0.0, "Their temperature. 0 is greedy", ge=0)
+    keep_best: str | None = setting(
+        None, "Keep the checkpoint where this figure is highest, as `out/best`. `-length` is lowest"
+    )
 
 
 @section("log")
@@ -129,12 +132,20 @@ class TrainConfig:
     )
     eval: EvalOptions = setting(EvalOptions, "Validation")
     log: LogOptions = setting(LogOptions, "What is recorded")
+    resume_from: PathText | None = setting(
+        None, "Another run or its checkpoint to branch from, with its optimiser, step and logs"
+    )
+    accept_edits: bool = setting(
+        False, "Resume although the reward's code, the data or the reference weights have changed"
+    )
 
     def __post_init__(self) -> None:
         required = {"model.path": self.model.path, "data.path": self.data.path, "out": self.out}
         for key, value in required.items():
             if not value:
                 raise InputError(f"{key} is not set. Give it in the config file or as {key}=...")
+        if self.eval.keep_best and not self.eval.path:
+            raise InputError("eval.keep_best needs validation prompts: set eval.path")
         num_answers = self.rollout.prompts * self.rollout.n
         _at_most("updates_per_rollout", self.updates_per_rollout, num_answers)
         if self.epochs is not None and self.rollout.dynamic_sampling:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from minite.distributed.launch import join_ranks
@@ -20,7 +21,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
     """Trains to `config.steps`, from the last checkpoint in `config.out` if there is one.
 
     Returns a summary. On Ctrl-C or SIGTERM it saves a checkpoint and raises KeyboardInterrupt.
-    Under torchrun, every rank calls it.
+    It raises CannotLearn if update after update is not finite. Under torchrun, every rank calls it.
     """
     with (
         join_ranks(config.device) as ranks,
@@ -28,12 +29,14 @@ def train(config: TrainConfig) -> dict[str, Any]:
         StopSignals(ranks) as signals,
     ):
         try:
+            _validate(run, signals)
             while run.progress.step < run.config.steps:
                 _step(run, signals)
-                run.saver.save_if_due()
+                run.journal.health.check(run.config.steps)
+                if not run.journal.health.skipped_steps:  # Ruined weights must not oust good ones.
+                    run.saver.save_if_due()
+                _validate(run, signals)
             run.saver.save()
-            with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
-                run.validation.run_if_due(run.progress.step)
         except Stopped:
             run.saver.save()
             run.journal.say(f"stopped after step {run.progress.step}")
@@ -43,19 +46,48 @@ def train(config: TrainConfig) -> dict[str, Any]:
 
 
 def _step(run: Run, signals: StopSignals) -> None:
-    try:
-        with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
-            run.validation.run_if_due(run.progress.step)
-            experience = run.collector.collect(run.progress.position, run.progress.step)
-    except InputError:
-        run.saver.save_after_fault()
-        raise
-    with _fitting("the update", _TO_FIT_UPDATE):
+    with _sampling(run, signals):
+        experience = run.collector.collect(run.progress.position, run.progress.step)
+    with _fitting("the update", _TO_FIT_UPDATE), _seeded(run):
         metrics = run.learner.update(experience.rollouts, run.journal.monitor.tail_threshold)
         metrics |= run.models.sync()
     run.progress.step += 1
     run.progress.position = experience.position
     run.journal.record_step(run.progress.step, experience, metrics, run.learner.gaps)
+
+
+def _validate(run: Run, signals: StopSignals) -> None:
+    with _sampling(run, signals):
+        run.validation.run_if_due(run.progress.step)
+    run.saver.keep_best(run.validation.scores())
+
+
+@contextmanager
+def _sampling(run: Run, signals: StopSignals) -> Iterator[None]:
+    """Sampling and scoring leave the weights alone, so a signal or a fault there loses no step."""
+    try:
+        with signals.interruptible(), _fitting("sampling", _TO_FIT_ROLLOUT):
+            yield
+    except InputError:
+        run.saver.save_after_fault()
+        raise
+
+
+@contextmanager
+def _seeded(run: Run) -> Iterator[None]:
+    """Stochastic rounding draws from torch's generator, which the caller gets back as it was."""
+    device = run.ranks.device
+    generator = torch.default_generator
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generator = torch.cuda.default_generators[index]
+    entropy = np.random.SeedSequence([run.config.seed, run.progress.step, run.ranks.rank])
+    state = generator.get_state()
+    generator.manual_seed(int(entropy.generate_state(1)[0]))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The models of a run: the policy, the sampler that follows it, and the KL term's reference."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,15 @@ from minite.training.memory_plan import make_plan
 
 class Models:
     """
+    The policy is read from `path`, and the reference from `reference`.
+
     Attributes:
         aligned: the sampler and the policy must agree bit for bit.
     """
 
-    def __init__(self, config: TrainConfig, path: str | Path, ranks: Ranks) -> None:
+    def __init__(
+        self, config: TrainConfig, path: str | Path, reference: Path | None, ranks: Ranks
+    ) -> None:
         recipe, sampler_recipe = config.recipes()
         options = config.rollout
         if ranks.device.type == "cuda" and ranks.leads:
@@ -42,8 +46,8 @@ class Models:
             max_batch=options.max_batch,
         )
         self.reference = None
-        if config.kl_weight:
-            self.reference = Model.from_pretrained(path, masters=False, **source)
+        if reference:
+            self.reference = Model.from_pretrained(reference, masters=False, **source)
         self.aligned = sampler_recipe == recipe and recipe.zero_gap
         self._ranks = ranks
         self._codes = CodeWatch(self.sampler.model)
@@ -55,6 +59,16 @@ class Models:
         sequences = list(sequences) if wanting else []
         for model in wanting:
             model.calibrate(sequences)
+
+    def scales(self) -> dict[str, dict[str, float]]:
+        """The static activation scales. They were measured on weights that have since changed."""
+        return {"policy": self.policy.input_amax, "sampler": self.sampler.model.input_amax}
+
+    def restore_scales(self, scales: Mapping[str, Mapping[str, float]]) -> None:
+        """After `calibrate`. A branch in another recipe takes those that it has a use for."""
+        for role, model in (("policy", self.policy), ("sampler", self.sampler.model)):
+            saved = scales.get(role, {})
+            model.input_amax = {name: saved[name] for name in saved.keys() & model.input_amax}
 
     def sync(self) -> dict[str, float]:
         """Repacks the weights in place, for the learner and the sampler alike."""

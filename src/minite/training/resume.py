@@ -1,78 +1,98 @@
-"""What a run records about itself, and which of it may change when the run goes on."""
+"""Where a run starts: afresh, from its own last checkpoint, or from one of another run."""
 
-import json
 import uuid
-from dataclasses import asdict
-from fnmatch import fnmatch
-from typing import Any
+from dataclasses import dataclass
 
 from minite.distributed.ranks import Ranks
-from minite.runs.checkpoints import find_checkpoints
+from minite.runs.checkpoints import Saved, find_checkpoints, is_checkpoint, run_of
 from minite.runs.folder import RunFolder
+from minite.runs.sources import last_checkpoint
 from minite.support.errors import InputError
-from minite.support.settings import flatten
+from minite.training.changes import (
+    Record,
+    alters_course,
+    check_changes,
+    find_changes,
+    in_words,
+    migrate,
+)
 from minite.training.config import TrainConfig
 
-# These leave the task and the objective as they were. The data's own keys are here because its
-# fingerprint covers them.
-_MAY_CHANGE = (
-    *("steps", "out", "device", "save_every", "keep_checkpoints", "micro_batch_tokens"),
-    *("epochs", "later_updates", "reward_time_limit", "reward_workers", "reward_retries"),
-    *("model.recompute", "optim.offload", "eval.*", "log.*"),
-    *("rollout.cache_tokens", "rollout.max_batch"),
-    *("data.path", "data.subset", "data.split", "data.prompt_key", "data.label_key"),
-    "data.decimal_comma",
-)
-_MAPPINGS = ("data.chat_template_args.", "recipe.overrides.", "rollout.recipe.overrides.")
+
+@dataclass(frozen=True)
+class Origin:
+    """A checkpoint to go on from, with the folder and the record of the run that saved it."""
+
+    saved: Saved
+    folder: RunFolder
+    manifest: Record
+    is_branch: bool
 
 
-def check_folder(
-    config: TrainConfig, folder: RunFolder, data_hash: str, ranks: Ranks
-) -> tuple[dict[str, Any], list[str]]:
-    """The manifest to write, and what to tell the user about the run that was there."""
-    description = describe_run(config, data_hash)
-    if any(other != description for other in ranks.gather(description)):
-        raise InputError("the ranks differ in their settings or data: give all hosts the same")
-    manifest = {"id": uuid.uuid4().hex, **description}
-    before, checkpoints = folder.read_manifest(), find_checkpoints(folder)
-    if before and checkpoints:
-        changes = [f"changed {change}" for change in check_resumable(before, manifest)]
-        return manifest | {"id": before["id"]}, [f"resuming from {checkpoints[-1]}", *changes]
+def find_origin(config: TrainConfig, folder: RunFolder) -> Origin | None:
+    """Once a branch has a checkpoint of its own, the same command resumes from that."""
+    manifest, own = folder.read_manifest(), find_checkpoints(folder)
+    if manifest and own:
+        if config.resume_from not in (None, manifest.get("branched_from")):
+            raise InputError(
+                f"out={folder.path} has checkpoints of its own. Drop resume_from to go on from the "
+                f"last of them, or choose another out to branch from {config.resume_from}."
+            )
+        return _origin(Saved(own[-1]), folder, is_branch=False)
     if folder.model.exists():
         raise InputError(
             f"the run in {folder.path} has ended and kept no checkpoint to go on from. "
             "Choose another out."
         )
-    return manifest, [f"{folder.path} has no checkpoint: starting over"] if before else []
+    if not config.resume_from:
+        return None
+    given = RunFolder(config.resume_from)
+    if given.path.is_dir() and given.read_manifest():
+        return _origin(Saved(last_checkpoint(given)), given, is_branch=True)
+    if is_checkpoint(given.path) and run_of(given.path).read_manifest():
+        return _origin(Saved(given.path.resolve()), run_of(given.path), is_branch=True)
+    raise InputError(
+        f"resume_from={config.resume_from} is not a run, or a checkpoint within one. To start from "
+        "a model's weights alone, use model.path."
+    )
 
 
-def describe_run(config: TrainConfig, data_hash: str) -> dict[str, Any]:
-    """Recipes are written out in full, since a name or a file may come to mean something else."""
-    settings = asdict(config)
-    recipe, sampler_recipe = config.recipes()
-    settings["recipe"], settings["rollout"]["recipe"] = recipe.to_dict(), sampler_recipe.to_dict()
-    return json.loads(json.dumps({"config": settings, "data_hash": data_hash}))
+def plan_start(
+    config: TrainConfig, description: Record, origin: Origin | None, ranks: Ranks
+) -> tuple[Record, list[str]]:
+    """The manifest to write, and what to tell the user. Raises unless the run may start so."""
+    if any(other != description for other in ranks.gather(description)):
+        raise InputError("the ranks differ in their settings or data: give all hosts the same")
+    manifest = {"id": uuid.uuid4().hex, **description, "changes": [], "ended": False}
+    if origin is None:
+        again = RunFolder(config.out).read_manifest()
+        return manifest, [f"{config.out} has no checkpoint: starting over"] if again else []
 
-
-def check_resumable(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Returns the harmless changes, as text, and refuses any other."""
-    old, new = dict(flatten(before["config"])), dict(flatten(now["config"]))
-    # A setting that the run's version of minite did not have counts as unchanged.
-    keys = [key for key in old | new if key in old or key.startswith(_MAPPINGS)]
-    changes = {
-        key: f"{key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
-        for key in keys
-        if old.get(key) != new.get(key)
-    }
-    refused = [
-        text for key, text in changes.items() if not any(fnmatch(key, p) for p in _MAY_CHANGE)
-    ]
-    if before["data_hash"] != now["data_hash"]:
-        refused.append(f"the prompts or labels in {new['data.path']}")
-    if refused:
+    before, step = origin.manifest, origin.saved.values["step"]
+    changes = find_changes(before, manifest, step)
+    check_changes(changes, config, origin.is_branch)
+    idle = [in_words(c) for c in changes if alters_course(c) and step == config.steps]
+    if step > config.steps or idle:
+        effect = f", so this change would do nothing: {idle[0]}" if idle else ""
         raise InputError(
-            f"the run in {new['out']} cannot go on, because these changed:\n  "
-            + "\n  ".join(refused)
-            + "\nRestore them, or start a new run with another out."
+            f"the run in {origin.folder.path} is at step {step}, and steps={config.steps}{effect}. "
+            "Raise steps, or start a new run in another out."
         )
-    return list(changes.values())
+    origin.saved.verify(ranks)
+    manifest |= {
+        "id": manifest["id"] if origin.is_branch else before["id"],
+        "branched_from": config.resume_from if origin.is_branch else before.get("branched_from"),
+        "inputs": before["inputs"] | description["inputs"],
+        "changes": [change for change in before["changes"] if change["step"] <= step] + changes,
+    }
+    start = f"{'branching' if origin.is_branch else 'resuming'} from {origin.saved.path}"
+    return manifest, [start, *(f"changed {in_words(c)}, after step {step}" for c in changes)]
+
+
+def _origin(saved: Saved, folder: RunFolder, is_branch: bool) -> Origin:
+    manifest = folder.read_manifest() or {}
+    if not {"id", "config", "data_hash"} <= manifest.keys():
+        raise InputError(f"the record of the run in {folder.path} is damaged")
+    if not all(isinstance(saved.values.get(key), int) for key in ("step", "position", "updates")):
+        raise InputError(f"the checkpoint {saved.path} is damaged: its state.json lacks a count")
+    return Origin(saved, folder, migrate(manifest), is_branch)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from minite.data.examples import Example, fingerprint, load_examples
+from minite.data.examples import Example, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.ranks import Ranks
 from minite.rewards import Answer, Reward
@@ -13,12 +13,13 @@ from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
 from minite.runs.sources import Source
 from minite.support.settings import flatten
+from minite.training.changes import describe_run
 from minite.training.config import TrainConfig
 from minite.training.defaults import fill_defaults
 from minite.training.journal import Journal
 from minite.training.learner import Learner
 from minite.training.models import Models
-from minite.training.resume import check_folder
+from minite.training.resume import Origin, find_origin, plan_start
 from minite.training.rollouts import Collector
 from minite.training.saving import Progress, Saver
 from minite.training.trackers import open_trackers, require_wandb
@@ -32,6 +33,7 @@ class Run:
     """The parts that the loop works with."""
 
     config: TrainConfig
+    ranks: Ranks
     progress: Progress
     models: Models
     collector: Collector
@@ -50,8 +52,6 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Run]:
 
 def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     config.recipes()
-    path = config.model.path
-    model_path = Source.find(path).folder if Path(path).expanduser().is_dir() else path
     if config.log.wandb:
         require_wandb()
     reward = resources.enter_context(_open_reward(config))
@@ -60,10 +60,13 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
     resources.enter_context(folder.locked())
     check_shared(folder, ranks)
-    config = fill_defaults(config, folder, len(examples))
-    manifest, notes = check_folder(config, folder, fingerprint(examples), ranks)
+    origin = find_origin(config, folder)
+    config = fill_defaults(config, origin.manifest if origin else None, len(examples))
+    start, reference = _find_weights(config, origin)
+    description = describe_run(config, examples, reward.fingerprint, reference)
+    manifest, notes = plan_start(config, description, origin, ranks)
 
-    models = Models(config, model_path, ranks)
+    models = Models(config, start, reference, ranks)
     tokenizer = load_tokenizer(models.policy.folder)
     limits = models.policy.config.max_positions, config.rollout.max_new_tokens
     prompts = Prompts(examples, tokenizer, config.data, *limits)
@@ -72,25 +75,40 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     collector = Collector(config, models.sampler, prompts, reward, ranks)
     learner = _make_learner(config, models, ranks)
 
-    # Before any checkpoint is read, so that a resumed run gets the same scales.
     models.calibrate(map(prompts.encode, examples[:_CALIBRATION_PROMPTS]))
-    saver = Saver(config, folder, models.policy, learner.optimizer, ranks)
-    if resumed := saver.restore():
-        models.sync()
+    saver = Saver(config, folder, manifest, models, learner.optimizer, ranks)
+    if origin:
+        saver.restore(origin.saved)
     step = saver.progress.step
 
     folder.write_manifest(manifest)
-    folder.rewind_logs(step if resumed else -1)
+    if origin and origin.is_branch:
+        folder.copy_logs(origin.folder, step)
+        saver.save()  # From here on it does not need the other run.
+    folder.rewind_logs(step if origin else -1)
     ranks.wait()  # Each rank's journal reads the logs as rank 0 has left them.
     tracks = (
         open_trackers(config.log, folder.path, manifest, step, resources) if ranks.leads else []
     )
-    journal = Journal(config, folder, prompts, tracks, models.aligned, quiet=not ranks.leads)
+    journal = Journal(config, folder, prompts, tracks, models.aligned, ranks)
     journal.say("\n".join([models.policy.describe(), *notes]))
-    journal.show_progress(resources)
+    journal.display.show_bar(resources)
     ranks.take_metrics()  # Setting up is no part of the first step.
     validation = Validation(config, held_out_prompts, collector, journal)
-    return Run(config, saver.progress, models, collector, learner, validation, saver, journal)
+    return Run(
+        config, ranks, saver.progress, models, collector, learner, validation, saver, journal
+    )
+
+
+def _find_weights(config: TrainConfig, origin: Origin | None) -> tuple[str | Path, Path | None]:
+    """The policy's and the reference's. Without a KL term, a resumed run needs no `model.path`."""
+    path = config.model.path
+    reference = Source.find(path).folder if config.kl_weight else None
+    if origin and origin.saved.is_model:
+        return origin.saved.path, reference
+    # A name stays a name, so that a model too large for the GPU is told so before its download.
+    is_local = Path(path).expanduser().is_dir()
+    return reference or (Source.find(path).folder if is_local else path), reference
 
 
 def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:

@@ -9,6 +9,9 @@ from typing import Any, Self
 
 from minite.distributed.ranks import Ranks
 
+# Time to finish an update and save a large model. A run that takes longer is stuck.
+GRACE_SECONDS = 600
+
 
 class Stopped(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
@@ -17,7 +20,8 @@ class Stopped(KeyboardInterrupt):
 
 
 class StopSignals:
-    """Raises Stopped only inside `interruptible`. A second Ctrl-C ends the process at once.
+    """Raises Stopped only inside `interruptible`. A second Ctrl-C ends the process at once, and
+    so does the end of the grace that SIGTERM gives.
 
     Several ranks must all stop at the same place, so they do so only as they enter such a block.
     """
@@ -35,6 +39,8 @@ class StopSignals:
         return self
 
     def __exit__(self, *error: object) -> None:
+        if signal.SIGALRM in self._previous:
+            signal.alarm(0)
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
@@ -51,6 +57,10 @@ class StopSignals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if number == signal.SIGTERM and signal.SIGALRM not in self._previous:
+            # Without a handler the kernel ends the process, whatever it is waiting for.
+            self._previous[signal.SIGALRM] = signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(GRACE_SECONDS)
         self._pending = number
         if self._interruptible:
             self._interruptible = False

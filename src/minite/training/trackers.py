@@ -2,11 +2,13 @@
 
 import importlib.util
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from minite.support.atomic import writing
 from minite.support.errors import InputError
 from minite.training.config import LogOptions
 
@@ -32,16 +34,30 @@ def open_trackers(
 
 @contextmanager
 def tensorboard(folder: Path, first_step: int) -> Iterator[Track]:
-    from tensorboardX import SummaryWriter
+    """Not SummaryWriter: a full disk ends its thread, and the next call then waits for ever."""
+    from tensorboardX.event_file_writer import EventsWriter
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.summary import scalar
 
-    # `purge_step` hides what an earlier process logged after its last checkpoint.
-    with SummaryWriter(str(folder), purge_step=first_step, flush_secs=30) as writer:
+    def write(step: int, contents: list[dict[str, Any]]) -> None:
+        with writing(folder):
+            for content in contents:
+                events.write_event(Event(wall_time=time.time(), step=step, **content))
+            events.flush()
 
-        def track(step: int, figures: dict[str, float]) -> None:
-            for name, value in figures.items():
-                writer.add_scalar(name.replace("_", "/", 1), value, step)
+    def track(step: int, figures: dict[str, float]) -> None:
+        write(step, [{"summary": scalar(k.replace("_", "/", 1), v)} for k, v in figures.items()])
 
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+        events = EventsWriter(str(folder.resolve() / "events"), f".{first_step:06d}")
+    try:
+        # A new start hides what an earlier process logged after its last checkpoint.
+        write(first_step, [{"session_log": SessionLog(status=SessionLog.START)}])
         yield track
+    finally:
+        with suppress(OSError):  # Every write was flushed, so this fault has been raised already.
+            events.close()
 
 
 @contextmanager
