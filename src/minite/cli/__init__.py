@@ -12,6 +12,7 @@ import typer
 from minite.cli import (
     analyze,
     bench,
+    data,
     demo,
     doctor,
     evaluate,
@@ -22,6 +23,7 @@ from minite.cli import (
     report,
     train,
 )
+from minite.support.terminal import command_with, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -32,6 +34,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(train.train)
+app.command()(data.data)
 app.command()(gap.gap)
 app.command()(analyze.analyze)
 app.command()(report.report)
@@ -47,8 +50,10 @@ app.command()(recipes.recipes)
 
 
 @app.callback()
-def _root() -> None:
+def _root(context: typer.Context) -> None:
     """GRPO for language models in NVFP4, with a sampler-learner gap of exactly zero."""
+    command = context.command.commands[context.invoked_subcommand]  # type: ignore[attr-defined]
+    context.with_resource(command_with({flag for one in command.params for flag in one.opts}))
 
 
 def main() -> None:
@@ -59,5 +64,5 @@ def main() -> None:
         is_bug = isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
         if is_bug or os.environ.get("MINITE_TRACEBACK"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(2)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from minite.support.json_values import json_safe
+from minite.support.terminal import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if there is one.")]
@@ -20,7 +21,10 @@ def print_json(value: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Plain columns, which survive a pipe or a narrow terminal uncut."""
-    cells = [header, *([f"{v:.4g}" if isinstance(v, float) else str(v) for v in r] for r in rows)]
+    cells = [
+        header,
+        *([f"{v:.4g}" if isinstance(v, float) else printable(v) for v in r] for r in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

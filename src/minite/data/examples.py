@@ -1,52 +1,28 @@
-"""Picks a prompt and a label out of each record of a data file."""
+"""Picks a prompt and a label out of each record of the data files."""
 
-import ast
-import contextlib
 import hashlib
+import itertools
 import json
-import math
-import re
-import sys
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from minite.data.chats import Messages, is_answered, read_prompt, template_arguments
+from minite.data.columns import as_text, choose, fill, find, placeholders, require
 from minite.data.hub import is_dataset, read_dataset
-from minite.data.numbers import plain_number
+from minite.data.numbers import LabelColumn
+from minite.data.options import DataOptions, DataSource
 from minite.data.records import Row, read_records
-from minite.support.errors import InputError, suggest
-from minite.support.options import PathText, section, setting
-from minite.support.text import fold, require_file
+from minite.data.skips import Skip, Skips, UnusableRow
+from minite.support.errors import InputError
+from minite.support.text import require_file
 
-PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text")
+PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text", "conversations", "conversation")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "final_answer", "answer", "ground_truth")
+# About a million tokens. Tokenising much more, only to refuse it, takes minutes.
+MAX_PROMPT_CHARS = 1 << 22
 
-_PLACEHOLDER = re.compile(r"(?<!\\boxed)\{([A-Za-z_][\w. -]*)\}")
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_fold = lru_cache(maxsize=1024)(fold)
-
-Messages = list[dict[str, Any]]
-
-
-@section("data")
-class DataOptions:
-    path: PathText = setting("", "A file of prompts, or a data set on the hub")
-    subset: str | None = setting(None, "The subset of a data set from the hub")
-    split: str | None = setting(None, "Its split. By default `train`")
-    prompt_key: str | None = setting(None, "The prompt's column, if it has no usual name")
-    label_key: str | None = setting(None, "The label's column, if it has no usual name")
-    prompt_template: str | None = setting(None, "Builds the prompt from columns: `{a} {b}`")
-    system_prompt: str | None = setting(None, "A system message for chats that have none")
-    chat_template: bool | None = setting(
-        None, "Apply the tokenizer's chat template. By default, if it has one"
-    )
-    chat_template_args: dict[str, Any] = setting(
-        dict, "Variables for the chat template, such as `enable_thinking`"
-    )
-    shuffle: bool = setting(True, "Use another order in each epoch")
-    decimal_comma: bool | None = setting(
-        None, "Whether `7,5` in a table's label is 7.5. By default, beside semicolons"
-    )
+# These hold whole chats, which end on the answer.
+_TRANSCRIPT_KEYS = ("messages", "conversations", "conversation")
 
 
 class Example(NamedTuple):
@@ -55,6 +31,9 @@ class Example(NamedTuple):
     where: str
     record: dict[str, Any] | None = None
     nested_label: list[Any] | dict[str, Any] | None = None
+    source: DataSource = DataSource()
+    template_args: dict[str, Any] | None = None
+    """The row's own variables for the chat template, such as its tools."""
 
     @property
     def full_label(self) -> Any:
@@ -71,184 +50,143 @@ class Example(NamedTuple):
 
 
 def load_examples(
-    options: DataOptions, *, need_labels: bool, keep_records: bool = False
+    options: DataOptions,
+    *,
+    need_labels: bool,
+    keep_records: bool = False,
+    limit: int | None = None,
+    skipped: list[Skip] | None = None,
 ) -> list[Example]:
-    """Reads and checks the whole file. If it has no labels and none are needed, each is ""."""
-    path = options.path
-    template = options.prompt_template or None
-    prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
-    label_keys = [options.label_key] if options.label_key else LABEL_KEYS
-    prompt_key = label_key = None
+    """Reads and checks every file whole, and keeps the first `limit` examples of each.
+
+    If a file has no labels and none are needed, each is "". Unusable rows go into `skipped`.
+    """
     examples: list[Example] = []
-    guessing = options.decimal_comma is None
-    hints = [*prompt_keys, *label_keys, *_PLACEHOLDER.findall(template or "")]
-    if is_dataset(path):
-        records = read_dataset(path, options.subset, options.split or "train")
-    else:
-        records = read_records(require_file(path, "data file"), hints)
-    for where, record in records:
-        try:
-            if not examples:
-                if not (template or options.prompt_key):
-                    template = _default_template(record)
-                prompt_key = None if template else _choose(record, prompt_keys, "data.prompt_key")
-                answered = prompt_key == "messages" and _is_answered(_prompt(record, prompt_key))
-                required = (need_labels and not answered) or options.label_key is not None
-                label_key = _choose(record, label_keys, "data.label_key" if required else None)
-            prompt = _prompt(record, prompt_key) if prompt_key else _fill(template or "", record)
-            label = _label(record, label_key, need_labels) if label_key else ""
-            if prompt_key == "messages" and _is_answered(prompt):
-                prompt, label = prompt[:-1], label or _last_content(prompt)
-            if isinstance(record, Row):
-                cell, label = label, plain_number(label, record.delimiter, options.decimal_comma)
-                if guessing and "," in cell and "," not in label:
-                    guessing = False
-                    print(
-                        f"warning: {path}, {where}: reading the label {cell} as {label}. If such "
-                        "labels are lists, set data.decimal_comma to false.",
-                        file=sys.stderr,
-                    )
-        except InputError as error:
-            raise InputError(f"{path}, {where}: {error}") from None
-        value = _find(record, label_key) if label_key else None
-        nested = value if isinstance(value, list | dict) else None
-        examples.append(Example(prompt, label, where, record if keep_records else None, nested))
+    for source, own in options.sources():
+        reader = _Reader(source, own, need_labels, keep_records)
+        examples += reader.read()[:limit]
+        if skipped is not None:
+            skipped += reader.skips
     if not examples:
-        raise InputError(f"the data file {path} has no records")
+        raise InputError("the list of data files is empty")
     return examples
 
 
+def by_source(examples: Sequence[Example]) -> Iterator[tuple[DataSource, list[Example]]]:
+    """The examples of one source stand together."""
+    for source, group in itertools.groupby(examples, lambda example: example.source):
+        yield source, list(group)
+
+
 def fingerprint(examples: Sequence[Example]) -> str:
-    """A hash of the prompts and labels, whatever file they came from."""
+    """A hash of the prompts, labels and weights, whatever files they came from."""
     digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps([example.prompt, example.label], default=str).encode())
+    for source, group in by_source(examples):
+        if source.weight:
+            digest.update(repr(source.weight).encode())
+        for example in group:
+            extra = [example.template_args] if example.template_args else []
+            digest.update(json.dumps([example.prompt, example.label, *extra], default=str).encode())
     return digest.hexdigest()
 
 
-def _find(record: Any, key: str) -> Any:
-    """The value at a dotted key, or None. Letter case is ignored if there is no exact match."""
-    if isinstance(record, list):
-        record = {str(index): item for index, item in enumerate(record)}
-    if not isinstance(record, dict):
-        return None
-    if key in record:
-        return record[key]
-    wanted = _fold(key)
-    for name, value in record.items():
-        if _fold(name) == wanted:
-            return value
-    head, dot, rest = key.partition(".")
-    return _find(_find(record, head), rest) if dot else None
+class _Layout(NamedTuple):
+    """Where a file keeps its prompts, in a column or else through a template, and its labels."""
+
+    prompt_key: str | None
+    template: str
+    label_key: str | None
 
 
-def _default_template(record: dict[str, Any]) -> str | None:
-    """SVAMP and ASDiv keep a problem in two columns, and its question alone has no answer."""
-    is_split = _find(record, "prompt") is None and all(
-        _find(record, k) for k in ("body", "question")
-    )
-    return "{body} {question}" if is_split else None
+class _Reader:
+    def __init__(
+        self, source: DataSource, options: DataOptions, need_labels: bool, keep_records: bool
+    ) -> None:
+        self.skips = Skips()
+        self._source = source
+        self._options = options
+        self._need_labels = need_labels
+        self._keep_records = keep_records
+        self._prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
+        self._label_keys = [options.label_key] if options.label_key else LABEL_KEYS
+        self._numbers = LabelColumn(source.path, options.decimal_comma)
 
-
-def _keys(record: dict[str, Any], depth: int = 3) -> Iterator[str]:
-    for name, value in record.items():
-        if isinstance(value, dict) and depth:
-            yield from (f"{name}.{key}" for key in _keys(value, depth - 1))
+    def read(self) -> list[Example]:
+        path, options = self._source.path, self._options
+        if is_dataset(path):
+            records = read_dataset(path, options.subset, options.split or "train")
         else:
-            yield name
+            columns = placeholders(options.prompt_template or "")
+            hints = [*self._prompt_keys, *self._label_keys, *columns]
+            records = read_records(require_file(path, "data file"), hints)
+        examples: list[Example] = []
+        layout = None
+        for number, (where, record) in enumerate(records, 1):
+            try:
+                layout = layout or self._find_layout(record)
+                examples.append(self._example(layout, where, record))
+            except UnusableRow as error:
+                self.skips.add(Skip(path, where, str(error)), number)
+            except InputError as error:
+                raise InputError(f"{path}, {where}: {error}") from None
+            except RecursionError:
+                raise InputError(f"{path}, {where}: the record is nested too deeply") from None
+        self.skips.settle(len(examples) + len(self.skips))
+        if not examples:
+            raise InputError(f"the data file {path} has no records")
+        return examples
+
+    def _find_layout(self, record: dict[str, Any]) -> _Layout:
+        template = self._options.prompt_template or ""
+        # SVAMP and ASDiv keep a problem in two columns, and its question alone has no answer.
+        is_guessed = not (template or self._options.prompt_key) and find(record, "prompt") is None
+        if is_guessed and find(record, "body") and find(record, "question"):
+            template = "{body} {question}"
+        key = None if template else choose(record, self._prompt_keys, "data.prompt_key")
+        has_answer = key in _TRANSCRIPT_KEYS and is_answered(read_prompt(find(record, key), key))
+        required = (self._need_labels and not has_answer) or self._options.label_key is not None
+        label_key = choose(record, self._label_keys, "data.label_key" if required else None)
+        return _Layout(key, template, label_key)
+
+    def _example(self, layout: _Layout, where: str, record: dict[str, Any]) -> Example:
+        prompt = _prompt(layout, record)
+        value = find(record, layout.label_key) if layout.label_key else None
+        label = as_text(value).strip()
+        if layout.prompt_key in _TRANSCRIPT_KEYS and isinstance(prompt, list):
+            if is_answered(prompt):
+                prompt, label = prompt[:-1], label or prompt[-1]["content"].strip()
+            # ShareGPT keeps the system message in a column of its own.
+            system = find(record, "system") if layout.prompt_key != "messages" else None
+            if system and isinstance(system, str) and prompt[0]["role"] != "system":
+                prompt = [{"role": "system", "content": system}, *prompt]
+        if self._need_labels and not label:
+            if layout.label_key is None:
+                raise UnusableRow("the chat does not end on an answer")
+            require(record, layout.label_key)
+            raise UnusableRow(f"'{layout.label_key}' is empty")
+        if isinstance(record, Row) and record.delimiter:
+            label = self._numbers.plain(label, record.delimiter, where)
+        nested = value if isinstance(value, list | dict) else None
+        kept = record if self._keep_records else None
+        return Example(prompt, label, where, kept, nested, self._source, template_arguments(record))
 
 
-def _require(record: dict[str, Any], key: str) -> Any:
-    value = _find(record, key)
-    if value is not None:
-        return value
-    if key in _keys(record):
-        raise InputError(f"'{key}' is empty")
-    raise InputError(f"there is no column '{key}'. {suggest(key, _keys(record))}")
-
-
-def _choose(record: dict[str, Any], candidates: Sequence[str], setting: str | None) -> str | None:
-    """The first candidate that the record has. Having none is an error, if `setting` is given."""
-    for key in candidates:
-        if _find(record, key) is not None:
-            return key
-    if setting is None:
-        return None
-    for key in candidates:
-        if len(candidates) == 1 or key in _keys(record):
-            _require(record, key)
-    raise InputError(
-        f"found none of the columns {', '.join(candidates)}. "
-        f"Set {setting} to one of: {', '.join(_keys(record))}."
-    )
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, float):
-        if math.isnan(value):  # How data frames write an empty cell.
-            return ""
-        if value.is_integer() and abs(value) <= 2**53:
-            value = int(value)
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
-
-
-def _fill(template: str, record: dict[str, Any]) -> str:
-    return _PLACEHOLDER.sub(lambda match: _as_text(_require(record, match[1])), template)
-
-
-def _prompt(record: dict[str, Any], key: str) -> str | Messages:
-    value = _require(record, key)
-    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
-        value = _parse_chat(value, key)
-    if isinstance(value, list):
-        value = [_with_plain_content(item) for item in value]
+def _prompt(layout: _Layout, record: dict[str, Any]) -> str | Messages:
+    key = layout.prompt_key
+    value = require(record, key) if key else fill(layout.template, record)
     if isinstance(value, str):
+        _check_size(len(value))
         if not value.strip():
-            raise InputError(f"'{key}' is empty")
-        return value
-    if isinstance(value, list) and value and all(_is_message(item) for item in value):
-        return value
-    raise InputError(
-        f"'{key}' must be text, or a list of messages with a role and content, got {value!r:.60}"
-    )
+            raise UnusableRow(f"'{key or layout.template}' is empty")
+    prompt = read_prompt(value, key) if key else value
+    if isinstance(prompt, list):
+        _check_size(sum(len(message["content"]) for message in prompt))
+    return prompt
 
 
-def _parse_chat(text: str, key: str) -> Any:
-    """A table has no lists, so its chats are JSON, or Python's syntax if pandas wrote them."""
-    text = re.sub(r"\}\n \{", "}, {", text)  # NumPy parts an array's items by line alone.
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
-    raise InputError(f"'{key}' starts like a list of messages, but does not parse: {text!r:.60}")
-
-
-def _with_plain_content(message: Any) -> Any:
-    """Joins content that is given as a list of text parts."""
-    parts = message.get("content") if isinstance(message, dict) else None
-    if isinstance(parts, list) and all(isinstance(_find(part, "text"), str) for part in parts):
-        return message | {"content": "".join(_find(part, "text") for part in parts)}
-    return message
-
-
-def _is_answered(prompt: str | Messages) -> bool:
-    return isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
-
-
-def _last_content(messages: Any) -> str:
-    return messages[-1]["content"].strip()
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(k), str) for k in ("role", "content"))
-
-
-def _label(record: dict[str, Any], key: str, required: bool) -> str:
-    value = _require(record, key) if required else _find(record, key)
-    label = "" if value is None else _as_text(value).strip()
-    if required and not label:
-        raise InputError(f"'{key}' is empty")
-    return label
+def _check_size(num_chars: int) -> None:
+    if num_chars > MAX_PROMPT_CHARS:
+        raise UnusableRow(
+            f"the prompt is too long. It has {num_chars:,} characters, and the limit is "
+            f"{MAX_PROMPT_CHARS:,}."
+        )

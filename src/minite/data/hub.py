@@ -6,6 +6,7 @@ from pathlib import Path
 
 from minite.data.records import Located
 from minite.support.errors import InputError
+from minite.support.terminal import named
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt", ".gz")
@@ -38,7 +39,7 @@ def read_dataset(path: str, subset: str | None, split: str) -> Iterator[Located]
         reason = " ".join(str(error).split())
         raise InputError(
             f"{path} is not a file, and its split '{split}' did not load as a Hugging Face data "
-            f"set (see data.subset and data.split): {reason:.400}"
+            f"set (see data.subset and {named('data.split')}): {reason:.400}"
         ) from error
     for number, row in enumerate(rows, 1):
         yield f"record {number}", row

@@ -5,11 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from minite.data.examples import DataOptions, Example, Messages
+from minite.data.chats import Messages, without_nulls
+from minite.data.examples import DataOptions, Example, by_source
+from minite.data.skips import Skip, Skips, UnusableRow
+from minite.data.templates import Markup
 from minite.support.errors import InputError
+from minite.support.terminal import named
 
 # More than any chat template puts around one message.
 _MARKUP_TOKENS = 32
+_PROBE = "It's 12345 km,  or\n\n\tso: (caf\xe9) \u4e2d\u6587!"
 
 
 def load_tokenizer(folder: Path | None) -> Any:
@@ -20,13 +25,37 @@ def load_tokenizer(folder: Path | None) -> Any:
     if folder is None or not any((folder / name).is_file() for name in files):
         raise InputError(f"the model in {folder} has no tokenizer: expected tokenizer.json")
     try:
-        return AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        if (folder / files[0]).is_file() and tokenizer.is_fast:
+            _follow_file(tokenizer.backend_tokenizer, folder / files[0])
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise InputError(f"cannot read the tokenizer in {folder}: {error}") from error
+    return tokenizer
+
+
+def _follow_file(backend: Any, file: Path) -> None:
+    """transformers may build the pipeline that is usual for a class, whatever the file says."""
+    stated = type(backend).from_file(str(file))
+    stated.no_truncation()
+    stated.no_padding()
+    if _probe(backend) != _probe(stated):
+        for part in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(backend, part, getattr(stated, part))
+
+
+def _probe(backend: Any) -> tuple[list[int], str] | None:
+    try:
+        ids = backend.encode(_PROBE, add_special_tokens=False).ids
+    except Exception:  # A small vocabulary may have no token for what it does not know.
+        return None
+    return ids, backend.decode(ids)
 
 
 class Prompts:
-    """Examples that are tokenised when they are used, and known from the start to fit the model."""
+    """Examples that are tokenised when they are used, and known from the start to fit the model.
+
+    The few that do not fit are left out of `examples`, and listed in `skipped`.
+    """
 
     def __init__(
         self,
@@ -36,43 +65,28 @@ class Prompts:
         max_positions: int,
         max_new_tokens: int,
     ) -> None:
-        self.examples = examples
         self._tokenizer = tokenizer
         self._options = options
         self._max_positions = max_positions
         self._max_new_tokens = max_new_tokens
         has_template = tokenizer.chat_template is not None
         if options.chat_template and not has_template:
-            raise InputError("data.chat_template is true, but the model has no chat template")
-        self._use_template = has_template and options.chat_template is not False
-        self._check_lengths()
+            raise InputError(
+                f"{named('data.chat_template')} is set, but the model has no chat template"
+            )
+        use_template = has_template and options.chat_template is not False
+        self._markup = Markup(tokenizer, options.chat_template_args) if use_template else None
+        self.skipped: list[Skip] = []
+        self.examples = [kept for _, part in by_source(examples) for kept in self._usable(part)]
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def encode(self, example: Example) -> list[int]:
-        where = f"{self._options.path}, {example.where}"
-        messages = self._messages(example)
         try:
-            if self._use_template:
-                text = self._apply_template(messages)
-            else:
-                text = "\n\n".join(message["content"] for message in messages)
-            # A template writes its own special tokens.
-            tokens = self._tokenizer.encode(
-                text, add_special_tokens=not self._use_template, verbose=False
-            )
-        except Exception as error:  # A template may raise anything.
-            raise InputError(f"{where}: cannot tokenise the prompt: {error}") from error
-        if not tokens:
-            raise InputError(f"{where}: the prompt has no tokens")
-        if len(tokens) + self._max_new_tokens > self._max_positions:
-            raise InputError(
-                f"{where}: the prompt is too long. Its {len(tokens)} tokens and "
-                f"{self._max_new_tokens} new ones exceed the model's {self._max_positions} "
-                "positions. Shorten the prompt or lower max_new_tokens."
-            )
-        return tokens
+            return self._encode(example)
+        except UnusableRow as error:
+            raise InputError(f"{self._path(example)}, {example.where}: {error}") from error
 
     def decode(self, tokens: Sequence[int], shown: Collection[int] = ()) -> str:
         """The text without special tokens, but for those in `shown`."""
@@ -118,6 +132,51 @@ class Prompts:
             ids += tokens
         return ids
 
+    def _encode(self, example: Example) -> list[int]:
+        try:
+            # A template writes its own special tokens.
+            tokens = self._tokenizer.encode(
+                self._render(example), add_special_tokens=not self._markup, verbose=False
+            )
+        except Exception as error:  # A template may raise anything.
+            raise UnusableRow(f"cannot tokenise the prompt: {error}") from error
+        if not self._markup and tokens[:2] == [self._tokenizer.bos_token_id] * 2:
+            del tokens[0]
+        if not tokens:
+            raise UnusableRow("the prompt has no tokens")
+        if len(tokens) + self._max_new_tokens > self._max_positions:
+            raise UnusableRow(
+                f"the prompt is too long. Its {len(tokens)} tokens and {self._max_new_tokens} new "
+                f"ones exceed the model's {self._max_positions} positions. Shorten the prompt or "
+                f"lower {named('rollout.max_new_tokens')}."
+            )
+        return tokens
+
+    def _render(self, example: Example) -> str:
+        messages = self._messages(example)
+        if self._markup is None:
+            return "\n\n".join(message["content"] for message in messages)
+        if self._is_rendered(example):
+            if self._options.system_prompt is not None:
+                raise InputError(
+                    f"it has the chat template already, so {named('data.system_prompt')} cannot "
+                    "be added. Unset that, or give the prompt as plain text."
+                )
+            return self._markup.completed(example.text)
+        bos = self._markup.bos
+        messages = [
+            without_nulls(m) | {"content": m["content"].removeprefix(bos)} for m in messages
+        ]
+        # A chat that ends on the assistant's turn is the start of an answer, to be continued.
+        started = messages[-1]["role"] == "assistant"
+        turn = {"add_generation_prompt": not started, "continue_final_message": started}
+        arguments = turn | self._options.chat_template_args | (example.template_args or {})
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+
+    def _is_rendered(self, example: Example) -> bool:
+        is_one_text = isinstance(example.prompt, str) or len(example.prompt) == 1
+        return is_one_text and self._markup is not None and self._markup.is_in(example.text)
+
     def _messages(self, example: Example) -> Messages:
         prompt = example.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -125,17 +184,26 @@ class Prompts:
             return messages
         return [{"role": "system", "content": self._options.system_prompt}, *messages]
 
-    def _apply_template(self, messages: Messages) -> str:
-        # A chat that ends on the assistant's turn is the start of an answer, to be continued.
-        started = messages[-1]["role"] == "assistant"
-        turn = {"add_generation_prompt": not started, "continue_final_message": started}
-        arguments = turn | self._options.chat_template_args
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+    def _path(self, example: Example) -> str:
+        return example.source.path or self._options.title
 
-    def _check_lengths(self) -> None:
-        # A token is at least a byte, so only the long prompts of a large file need tokenising.
-        room = self._max_positions - self._max_new_tokens - len(self.encode(self.examples[0]))
-        for example in self.examples:
-            sizes = [len(m["content"].encode(errors="replace")) for m in self._messages(example)]
-            if sum(sizes) + _MARKUP_TOKENS * len(sizes) > room:
-                self.encode(example)
+    def _usable(self, examples: Sequence[Example]) -> list[Example]:
+        """A token is at least a byte, so a short prompt of a kind that has fitted will fit."""
+        kept, skips = [], Skips()
+        room: dict[object, int] = {}
+        for number, example in enumerate(examples, 1):
+            messages = self._messages(example)
+            kind = (*(message["role"] for message in messages), self._is_rendered(example))
+            is_plain = not example.template_args and all(len(m) == 2 for m in messages)
+            try:
+                size = sum(len(m["content"].encode()) + _MARKUP_TOKENS for m in messages)
+                if not is_plain or size > room.get(kind, 0):
+                    num_tokens = len(self._encode(example)) + self._max_new_tokens
+                    room.setdefault(kind, self._max_positions - num_tokens)
+            except (UnusableRow, UnicodeEncodeError) as error:
+                skips.add(Skip(self._path(example), example.where, str(error)), number)
+            else:
+                kept.append(example)
+        skips.settle(len(examples))
+        self.skipped += skips
+        return kept

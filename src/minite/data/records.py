@@ -20,13 +20,29 @@ Loads = Callable[[str], Any]
 MAX_RECORD_CHARS = 1 << 26
 MAX_DOCUMENT_CHARS = 1 << 30
 _MAX_LINES_ABOVE_HEADER = 20
+_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"})
+_MESSAGE_EXTRAS = {"name", "weight", "tool_calls"}
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 class Row(dict[str, Any]):
-    """A table's record, in which every value is text."""
+    """A record with what a dict cannot tell. Every value of a table's is text."""
 
-    delimiter = ","
+    delimiter = ""
+    repeated: Collection[str] = ()
+    """Names that stand twice with different values."""
+
+
+def _row(pairs: list[tuple[str, Any]]) -> Row:
+    row = Row(pairs)
+    if len(row) < len(pairs):
+        row.repeated = {name for name, value in pairs if row[name] != value}
+    return row
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    plain = dict(pairs)
+    return plain if len(plain) == len(pairs) else _row(pairs)
 
 
 def read_records(
@@ -57,22 +73,36 @@ def _read_parquet(path: Path, file: io.BufferedIOBase) -> Iterator[Located]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=4096)
-        rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        rows = (
+            _json_object(list(zip(batch.schema.names, values, strict=True)))
+            for batch in batches
+            for values in zip(*(column.to_pylist() for column in batch.columns), strict=True)
+        )
         for number, row in enumerate(rows, 1):
             yield f"record {number}", row
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from error
 
 
 def _read_json(path: Path, text: TextIO, quick_loads: Loads | None) -> Iterator[Located]:
     for line, value in _json_values(path, text, quick_loads):
         value = _unwrap(value)
-        is_array = isinstance(value, list)
+        is_array = isinstance(value, list) and not _is_chat(value)
         for number, record in enumerate(value if is_array else [value], 1):
             where = f"record {number}" if is_array else f"line {line}"
+            if _is_chat(record):
+                record = {"messages": record}
             if not isinstance(record, dict):
                 raise InputError(f"{path}, {where}: expected a JSON object, got {record!r:.60}")
             yield where, record
+
+
+def _is_chat(value: Any) -> bool:
+    """A list of messages is one record, and no array of them."""
+    first = value[0] if isinstance(value, list) and value else None
+    if not (isinstance(first, dict) and first.keys() - _MESSAGE_EXTRAS in _MESSAGE_KEYS):
+        return False
+    return str(first.get("role", first.get("from"))).lower() in ("system", "user", "human")
 
 
 def _unwrap(value: Any) -> Any:
@@ -91,7 +121,7 @@ def _unwrap(value: Any) -> Any:
 
 def _json_values(path: Path, text: TextIO, quick_loads: Loads | None) -> Iterator[tuple[int, Any]]:
     """Top-level values with their lines. The file streams for as long as each line is one value."""
-    decoder = json.JSONDecoder(strict=False)
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_json_object)
 
     def loads(content: str) -> Any:
         if quick_loads:
@@ -161,7 +191,7 @@ def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
                     f"Put quotes around text that holds {delimiter!r}."
                 )
             if row != header and any(cell.strip() for cell in row):
-                record = Row(zip(header, row, strict=False))
+                record = _row(list(zip(header, row, strict=False)))
                 record.delimiter = delimiter
                 yield f"line {line}", record
             line = skipped + rows.line_num + 1

@@ -60,8 +60,10 @@ class Problems:
         # The sampler ends an answer at the model's last position.
         self._prompts = Prompts(examples, tokenizer, data, max_positions, max_new_tokens=1)
         self._sampling, self._reward = sampling, reward
-        self.name = data.path
-        self.prompts: Sequence[Sequence[int]] = [self._prompts.encode(e) for e in examples]
+        self.name = data.title
+        self.prompts: Sequence[Sequence[int]] = [
+            self._prompts.encode(e) for e in self._prompts.examples
+        ]
 
     def score(self, model: Model) -> dict[str, Any]:
         """pass@1: for each problem the mean over its samples, and then the mean of these."""
@@ -123,12 +125,12 @@ class Passages:
             prompt, whole = (tokenizer.encode(text, verbose=False) for text in (context, passage))
             if not context or not len(prompt) < len(whole) <= max_positions:
                 raise InputError(
-                    f"{data.path}, {example.where}: a passage needs at least two words and at most "
-                    f"{max_positions} tokens"
+                    f"{data.title}, {example.where}: a passage needs at least two words and at "
+                    f"most {max_positions} tokens"
                 )
             prompts.append(prompt)
             words.append(whole[len(prompt) :])
-        self.name = data.path
+        self.name = data.title
         self.prompts: Sequence[Sequence[int]] = prompts
         self._words = words
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from minite.data.examples import DataOptions, load_examples
-from minite.data.order import example_at
+from minite.data.order import Order
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.engine.sampler import Sampler
 from minite.model import Model
@@ -23,10 +23,11 @@ def own_answers(
     examples = load_examples(data, need_labels=False)
     tokenizer, positions = load_tokenizer(exact.folder), exact.config.max_positions
     prompts = Prompts(examples, tokenizer, data, positions, max_new_tokens)
+    order = Order(prompts.examples, seed, shuffle=True)
     sampler, size = Sampler(exact), batch * max(1, at_once // batch)
     for first in count(0, size):
         places = range(first, first + size)
-        ids = [prompts.encode(examples[example_at(i, len(examples), seed, True)]) for i in places]
+        ids = [prompts.encode(prompts.examples[order.at(i)]) for i in places]
         stops = prompts.end_tokens
         done = sampler.generate(
             ids, 1, max_new_tokens, seed=seed, request_ids=places, stop_tokens=stops

@@ -51,6 +51,7 @@ def pass_at_n(scores: Sequence[Score], n: int) -> float:
 def answer_record(answer: Answer, score: Score) -> dict[str, Any]:
     """One line of a file of saved answers."""
     return {
+        **({"source": answer.example.source.name} if answer.example.source.name else {}),
         "prompt": answer.example.prompt,
         "label": answer.example.label,
         "answer": answer.text,

@@ -39,7 +39,7 @@ class Workload:
     ) -> "Workload":
         tokenizer, positions = load_tokenizer(model.folder), model.config.max_positions
         prompts = Prompts(examples, tokenizer, options, positions, max_new_tokens)
-        encoded = [prompts.encode(example) for example in examples]
+        encoded = [prompts.encode(example) for example in prompts.examples]
         return cls(
             encoded, max_new_tokens=max_new_tokens, stop_tokens=prompts.end_tokens, **sampling
         )

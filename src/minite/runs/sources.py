@@ -50,12 +50,11 @@ class Source:
 
     def prompts(self) -> DataOptions | None:
         """The run's data, which may have moved since, or be named relative to another folder."""
-        if self.data and not (
-            is_dataset(self.data.path) or Path(self.data.path).expanduser().exists()
-        ):
-            raise InputError(
-                f"the run's prompts are not at {self.data.path}: give them with --data"
-            )
+        for source, _ in self.data.sources() if self.data else ():
+            if not (is_dataset(source.path) or Path(source.path).expanduser().exists()):
+                raise InputError(
+                    f"the run's prompts are not at {source.path}: give them with --data"
+                )
         return self.data
 
 

@@ -120,19 +120,30 @@ def _is_null(value: Any) -> bool:
     return isinstance(value, Bare) and value.casefold() in _NULLS
 
 
+def _is_flow(text: str, may_be_text: bool) -> bool:
+    """Whether it is a list or a mapping on one line, and no file called `[old] sums.csv`."""
+    is_closed = text.rstrip().endswith(("]", "}"))
+    return text.startswith(("[", "{")) and (is_closed or not may_be_text)
+
+
 def _convert(key: str, value: Any, hint: Any) -> Any:
     """The first reading of what was typed that pydantic accepts as a `hint`."""
     members = _members(hint)
-    if isinstance(value, Bare) and value.startswith(("[", "{")) and {list, dict} & set(members):
+    if isinstance(value, Bare) and _is_flow(value, str in members) and {list, dict} & set(members):
         value = parse_yaml(value, key)
-    if list in members and (isinstance(value, list) or str not in members) and not _is_null(value):
+    is_item = not (isinstance(value, str) and str in members) and not _is_null(value)
+    if list in members and is_item:
         items = value if isinstance(value, list) else [value]
         return [_convert(key, item, get_args(members[list])[0]) for item in items]
-    if isinstance(value, dict) and (group := next(filter(is_dataclass, members), None)):
+    group: Any = next(filter(is_dataclass, members), None)
+    if group and isinstance(value, dict):
         entries: dict[str, Any] = {}
-        for name, item in value.items():
-            _assign(entries, group, name, item)
-        return _build(group, "", entries)
+        try:
+            for name, item in value.items():
+                _assign(entries, group, name, item)
+            return _build(group, "", entries)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
     # "1.000" is one to some people and a thousand to others.
     if int in members and str not in members and str(value).endswith(".000"):
         raise InputError(f"{key} must be a whole number, got '{value}'")

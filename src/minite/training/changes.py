@@ -38,6 +38,7 @@ _UNRECORDED = ("out", "resume_from", "accept_edits")
 _INPUT = "the "
 _DATA = "the prompts or labels"
 _COLUMN = "the data's column"
+_WEIGHTS = "the weights in data.path"
 _REWARD = "the reward's file"
 _REFERENCE = "the reference weights at model.path"
 
@@ -51,6 +52,9 @@ def describe_run(
     """The settings, and a hash of each input that could change while they stay the same."""
     inputs = {f"{_REWARD} {name}": digest for name, digest in reward_files.items()}
     inputs |= _hash_columns(examples)
+    inputs[_WEIGHTS] = _hash(
+        [source.weight for source, _ in config.data.sources() if source.weight]
+    )
     if reference:
         names = sorted(file.name for file in reference.glob("model*.safetensors"))
         inputs[_REFERENCE] = _hash(list(hash_files(reference, names).values()))
@@ -86,7 +90,7 @@ def check_changes(changes: Sequence[Change], config: TrainConfig, is_branch: boo
         )
     asked = [f"{_REWARD}*"] if any(map(_replaces_the_reward, changes)) else []
     if is_branch and any(_matches(change, ["data.*"]) for change in changes):
-        asked += [_DATA, f"{_COLUMN}*"]
+        asked += [_DATA, _WEIGHTS, f"{_COLUMN}*"]
     if any(change["key"] == "model.path" for change in changes):
         asked += [_REFERENCE]
     edits = [c for c in changes if c["key"].startswith(_INPUT) and not _matches(c, asked)]

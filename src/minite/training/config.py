@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import SkipValidation
 
-from minite.data.examples import DataOptions
+from minite.data.options import DataFile, DataOptions
 from minite.objective import LossOptions
 from minite.optim import OptimOptions
 from minite.quant.recipe import Recipe
@@ -65,17 +66,27 @@ class RolloutOptions:
 
 @section("eval")
 class EvalOptions:
-    path: PathText | None = setting(None, "Validation prompts, read with the `data.*` settings")
+    path: PathText | list[PathText | DataFile] | None = setting(
+        None, "Validation prompts, or a list of named sets, read with the `data.*` settings"
+    )
     split: str | None = setting(None, "The split of a data set from the hub. By default `test`")
     every: int = setting(
         25, "Steps between evaluations, besides one at the start and one at the end", ge=0
     )
-    limit: int | None = setting(None, "Use only the first prompts", ge=1)
+    limit: int | None = setting(None, "Use only the first prompts of each set", ge=1)
     n: int = setting(1, "Answers to each prompt", ge=1, le=MAX_GROUP)
     temperature: float = setting(0.0, "Their temperature. 0 is greedy", ge=0)
     keep_best: str | None = setting(
         None, "Keep the checkpoint where this figure is highest, as `out/best`. `-length` is lowest"
     )
+
+    def __post_init__(self) -> None:
+        if any(isinstance(entry, DataFile) and entry.weight for entry in self.path or ()):
+            raise InputError("eval.path: a validation set is used whole, so it takes no weight")
+
+    def check_size(self, num_prompts: int) -> None:
+        what = f"eval.n times the {num_prompts:,} validation prompts (see eval.limit)"
+        _at_most(what, self.n * num_prompts, MAX_ANSWERS)
 
 
 @section("log")
@@ -92,11 +103,6 @@ class TrainConfig:
     reward: str | list[str] = setting(
         "math", "`math`, `exact`, `file.py:function` or `package.module:function`, or a list"
     )
-    reward_weights: list[float] = setting(list, "One for each reward of a list. By default all 1")
-    reward_workers: int | None = setting(
-        None, "Most processes for a reward. Set, a function gets one group a call", ge=1, le=256
-    )
-    reward_retries: int = setting(RETRIES, "Further tries of a reward that raises", ge=0, le=20)
     reward_time_limit: float | None = setting(
         None, "Seconds for a check. By default 5 for `math`, else 60", ge=0.01, le=86400
     )
@@ -118,12 +124,6 @@ class TrainConfig:
     updates_per_rollout: int = setting(
         1, "Optimiser steps that share a rollout's answers between them", ge=1
     )
-    later_updates: Literal["held", "ratio"] | None = setting(
-        None,
-        "`held` takes all of a rollout's gradients at the sampler's weights, `ratio` at the "
-        "latest. By default `held` for 4-bit activations",
-    )
-    epochs: float | None = setting(None, "Passes over the data, in place of `steps`", gt=0, le=1e6)
     rollout: RolloutOptions = setting(RolloutOptions, "Sampling")
     optim: OptimOptions = setting(OptimOptions, "The optimiser")
     loss: LossOptions = setting(LossOptions, "The policy loss")
@@ -132,6 +132,18 @@ class TrainConfig:
     )
     eval: EvalOptions = setting(EvalOptions, "Validation")
     log: LogOptions = setting(LogOptions, "What is recorded")
+    # Programs give these by position too, so a new setting goes last.
+    reward_weights: list[float] = setting(list, "One for each reward of a list. By default all 1")
+    reward_workers: int | None = setting(
+        None, "Most processes for a reward. Set, a function gets one group a call", ge=1, le=256
+    )
+    reward_retries: int = setting(RETRIES, "Further tries of a reward that raises", ge=0, le=20)
+    later_updates: Literal["held", "ratio"] | None = setting(
+        None,
+        "`held` takes all of a rollout's gradients at the sampler's weights, `ratio` at the "
+        "latest. By default `held` for 4-bit activations",
+    )
+    epochs: float | None = setting(None, "Passes over the data, in place of `steps`", gt=0, le=1e6)
     resume_from: PathText | None = setting(
         None, "Another run or its checkpoint to branch from, with its optimiser, step and logs"
     )
@@ -153,6 +165,10 @@ class TrainConfig:
                 "epochs cannot be turned into steps under rollout.dynamic_sampling, which draws "
                 "a varying number of prompts. Set steps instead."
             )
+
+    @property
+    def validation_data(self) -> DataOptions:
+        return replace(self.data, path=self.eval.path or "", split=self.eval.split or "test")
 
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Sequence[str] = ()) -> "TrainConfig":

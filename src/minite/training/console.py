@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
+from minite.support.terminal import printable
+
 _SHOWN = {
     "reward": "reward {:.3f}",
     "entropy": "entropy {:.2f}",
@@ -44,7 +46,7 @@ class Display:
             until.enter_context(self._bar)
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def show_step(self, step: int, figures: Mapping[str, float]) -> None:
         self._times.append(figures["elapsed"])

@@ -66,7 +66,9 @@ class Journal:
         self.evaluations.append({"step": step, **figures})
         self._folder.append("eval", self.evaluations[-1])
         self._track(step, {f"eval_{name}": value for name, value in figures.items()})
-        self.say(f"step {step}: mean reward {figures['reward']:.3f} on {self._config.eval.path}")
+        for source, _ in self._config.validation_data.sources():
+            mean = figures[f"reward/{source.name}" if source.name else "reward"]
+            self.say(f"step {step}: mean reward {mean:.3f} on {source.name or source.path}")
 
     def record_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
         self._folder.append("eval_answers", *({"step": step, **answer} for answer in answers))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from minite.data.order import example_at
+from minite.data.order import Order
 from minite.data.prompts import Prompts
 from minite.distributed.ranks import Ranks
 from minite.engine.sampler import Completion, Sampler
@@ -56,13 +56,14 @@ class Collector:
         self._options = config.rollout
         self._sampler = sampler
         self._prompts = prompts
+        self._order = Order(prompts.examples, config.seed, config.data.shuffle)
         self._reward = reward
         self._step = 0
         self._stop_tokens = prompts.token_ids(config.rollout.stop_tokens)
 
     def collect(self, position: int, step: int = 0) -> Experience:
         """Samples a group of answers to each of the next prompts."""
-        config, options = self._config, self._options
+        options = self._options
         self._step = step
         metrics: dict[str, float] = {}
         sampled: list[Scored] = []
@@ -70,8 +71,7 @@ class Collector:
         for _ in range(options.max_rounds if options.dynamic_sampling else 1):
             positions = range(position, position + options.prompts)
             position = positions.stop
-            size = len(self._prompts)
-            indices = [example_at(p, size, config.seed, config.data.shuffle) for p in positions]
+            indices = [self._order.at(p) for p in positions]
             scored = self._sample(
                 self._prompts,
                 indices,
@@ -91,7 +91,7 @@ class Collector:
         groups = groups[: options.prompts]
         lengths = torch.tensor([len(item.answer.tokens) for group in groups for item in group])
         rollouts = [one for group in groups for one in self._with_advantages(group, lengths)]
-        metrics = _summarise(sampled) | {"groups": len(groups), **metrics}
+        metrics = _summarise(sampled) | _by_source(sampled) | {"groups": len(groups), **metrics}
         return Experience(rollouts, [item for group in groups for item in group], position, metrics)
 
     def evaluate(self, prompts: Prompts) -> tuple[dict[str, float], list[dict[str, Any]]]:
@@ -105,6 +105,7 @@ class Collector:
         figures = _summarise(scored) | {"answers": len(scored), **metrics}
         if options.n > 1:
             figures["pass_at_n"] = pass_at_n([item.score for item in scored], options.n)
+        figures |= _by_source(scored, options.n)
         return figures, [answer_record(item.answer, item.score) for item in scored]
 
     def _sample(
@@ -190,3 +191,18 @@ def _summarise(scored: Sequence[Scored]) -> dict[str, float]:
         "length": fmean(len(item.answer.tokens) for item in scored),
         "truncated_share": fmean(item.answer.truncated for item in scored),
     }
+
+
+def _by_source(scored: Sequence[Scored], n: int = 1) -> dict[str, float]:
+    """Figures such as `reward/NAME`, for each named source among the answers."""
+    parts: dict[str, list[Scored]] = {}
+    for item in scored:
+        parts.setdefault(item.answer.example.source.name, []).append(item)
+    parts.pop("", None)
+    metrics: dict[str, float] = {}
+    for name, part in parts.items():
+        figures = _summarise(part) | {"answers": len(part)}
+        if n > 1:
+            figures["pass_at_n"] = pass_at_n([item.score for item in part], n)
+        metrics |= {f"{key}/{name}": value for key, value in figures.items()}
+    return metrics

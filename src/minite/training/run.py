@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from minite.data.examples import Example, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
@@ -54,7 +55,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     config.recipes()
     if config.log.wandb:
         require_wandb()
-    reward = resources.enter_context(_open_reward(config))
+    reward = resources.enter_context(open_reward(config))
     examples, held_out = _load_data(config, reward)
 
     folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
@@ -70,12 +71,13 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     tokenizer = load_tokenizer(models.policy.folder)
     limits = models.policy.config.max_positions, config.rollout.max_new_tokens
     prompts = Prompts(examples, tokenizer, config.data, *limits)
-    held_out_data = replace(config.data, path=config.eval.path or config.data.path)
-    held_out_prompts = Prompts(held_out, tokenizer, held_out_data, *limits) if held_out else None
+    held_out_prompts = (
+        Prompts(held_out, tokenizer, config.validation_data, *limits) if held_out else None
+    )
     collector = Collector(config, models.sampler, prompts, reward, ranks)
     learner = _make_learner(config, models, ranks)
 
-    models.calibrate(map(prompts.encode, examples[:_CALIBRATION_PROMPTS]))
+    models.calibrate(map(prompts.encode, prompts.examples[:_CALIBRATION_PROMPTS]))
     saver = Saver(config, folder, manifest, models, learner.optimizer, ranks)
     if origin:
         saver.restore(origin.saved)
@@ -129,7 +131,7 @@ def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
     )
 
 
-def _open_reward(config: TrainConfig) -> Reward:
+def open_reward(config: TrainConfig) -> Reward:
     return Reward(
         config.reward,
         config.reward_time_limit,
@@ -142,11 +144,15 @@ def _open_reward(config: TrainConfig) -> Reward:
 
 def _load_data(config: TrainConfig, reward: Reward) -> tuple[list[Example], list[Example]]:
     """The training and the validation examples. One group's worth tries the reward out."""
-    needs = {"need_labels": reward.needs_labels, "keep_records": reward.needs_records}
+    needs: dict[str, Any] = {
+        "need_labels": reward.needs_labels,
+        "keep_records": reward.needs_records,
+    }
     examples = load_examples(config.data, **needs)
     if not reward.is_built_in:
         reward([Answer(examples[0], examples[0].label or "0", [0], [0])] * config.rollout.n)
     if not config.eval.path:
         return examples, []
-    validation = replace(config.data, path=config.eval.path, split=config.eval.split or "test")
-    return examples, load_examples(validation, **needs)[: config.eval.limit]
+    held_out = load_examples(config.validation_data, limit=config.eval.limit, **needs)
+    config.eval.check_size(len(held_out))
+    return examples, held_out
