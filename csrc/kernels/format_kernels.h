@@ -1,6 +1,7 @@
 // Quantising to the standard NVFP4 layout. Every implementation gives the same bytes.
 #pragma once
 
+#include "format/feedback.h"
 #include "kernels/gemm_backend.h"
 
 namespace minite {
@@ -21,6 +22,7 @@ struct QuantizeArgs {
   const float* amax = nullptr;  // given by the caller
   uint8_t* codes = nullptr;     // [rows, k / 2]
   uint8_t* block_scales = nullptr;
+  FeedbackTable feedback{};  // optional; needs BF16 values and 1D blocks
 };
 
 class FormatKernels {

@@ -149,7 +149,6 @@ void register_pass_class() {
                                                             temperature, recompute);
                   })
       .def("num_scored", &ScoringPass::num_scored)
-      .def("scored_rows", &ScoringPass::scored_rows)
       .def("replay", &ScoringPass::replay)
       .def("choices", &ScoringPass::choices)
       .def("scored_choices", &ScoringPass::scored_choices)
@@ -159,6 +158,11 @@ void register_pass_class() {
               const Tensors& masters) {
              const Hidden out = pass->layer(index, {x, addend.value_or(at::Tensor())}, masters);
              return Tensors{out.x, out.addend};
+           })
+      .def("states",
+           [](const Pass& pass, const at::Tensor& x, const at::Tensor& addend,
+              const Tensors& masters) {
+             return pass->states({x, addend}, masters);
            })
       .def("logits",
            [](const Pass& pass, const at::Tensor& x, const at::Tensor& addend) {
@@ -174,8 +178,12 @@ void define_store_class() {
   torch::class_<PackedStore>("minite", "PackedStore")
       .def_static("create", &create_store)
       .def_static("plan", &plan_store)
-      .def("pack", [](const Store& store, int64_t block,
-                      const Tensors& parameters) { store->pack(block, parameters); })
+      .def("pack",
+           [](const Store& store, int64_t block, const Tensors& parameters,
+              const c10::Dict<std::string, at::Tensor>& feedback) {
+             store->pack(block, parameters, feedback);
+           })
+      .def("head", [](const Store& store) { return store->decoder().head.weight; })
       .def("load", &PackedStore::load)
       .def("version", &PackedStore::version)
       .def("linear_layers", [](const Store& store) { return linear_layers(store); })

@@ -94,10 +94,15 @@ at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const 
     }
     grad_values.push_back(gradients.through(decoder.head, chunk, grad));
   }
-  return norm_backward(decoder.engine, {.x = saved.input.sum,
+  return final_norm_backward(decoder, saved.input, at::cat(grad_values), gradients);
+}
+
+at::Tensor final_norm_backward(const Decoder& decoder, const Prepared& normed,
+                               const at::Tensor& grad_values, BlockGradients& gradients) {
+  return norm_backward(decoder.engine, {.x = normed.sum,
                                         .gain = decoder.final_gain,
                                         .epsilon = decoder.config.final_epsilon,
-                                        .grad_values = at::cat(grad_values),
+                                        .grad_values = grad_values,
                                         .grad_gain = gradients.buffer_for(decoder.final_gain)});
 }
 

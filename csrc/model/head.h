@@ -32,4 +32,8 @@ struct HeadGradients {
 at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const Targets& targets,
                          const HeadGradients& given, BlockGradients& gradients);
 
+// The same, from the gradient of the head's input.
+at::Tensor final_norm_backward(const Decoder& decoder, const Prepared& normed,
+                               const at::Tensor& grad_values, BlockGradients& gradients);
+
 }  // namespace minite

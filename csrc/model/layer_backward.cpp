@@ -27,21 +27,29 @@ at::Tensor amax_for(const Linear& linear) {
 }
 
 // Back through down, SwiGLU and gate_up.
-at::Tensor gated_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSteps& steps,
+at::Tensor gated_backward(const Decoder& decoder, const Layer& layer, LayerSteps& steps,
                           at::Tensor grad, const at::Tensor& grad_amax, BlockGradients& gradients) {
+  const MlpBlock& mlp = layer.mlp;
   grad = gradients.through(mlp.down, std::exchange(steps.mlp_output, {}), grad, grad_amax);
+  if (!mlp.sparse()) {
+    decoder.record(layer.name, "mlp.swiglu.gradient", grad);
+  } else if (decoder.trace != nullptr) {
+    decoder.record(layer.name, "mlp.experts.swiglu.gradient",
+                   grad.index_select(0, steps.routing.rows.flatten()));
+  }
   const at::Tensor amax = amax_for(mlp.gate_up);
   grad = swiglu_backward(decoder.engine, std::exchange(steps.gate_up, {}), grad, amax);
   return gradients.through(mlp.gate_up, steps.mlp_input, grad, amax);
 }
 
-at::Tensor experts_backward(const Decoder& decoder, const MlpBlock& mlp, LayerSteps& steps,
+at::Tensor experts_backward(const Decoder& decoder, const Layer& layer, LayerSteps& steps,
                             const at::Tensor& grad_output, BlockGradients& gradients) {
+  const MlpBlock& mlp = layer.mlp;
   const at::Tensor amax = amax_for(mlp.down);
   auto [grad_outputs, grad_weights] = combine_backward(
       decoder.engine, std::exchange(steps.expert_outputs, {}), steps.routing, grad_output, amax);
   const at::Tensor grad_rows =
-      gated_backward(decoder, mlp, steps, std::move(grad_outputs), amax, gradients);
+      gated_backward(decoder, layer, steps, std::move(grad_outputs), amax, gradients);
   const at::Tensor through_router = gradients.through(
       mlp.router, {.values = steps.mlp_input.values},
       route_backward(decoder.config.router, steps.router_logits, steps.routing, grad_weights));
@@ -52,8 +60,9 @@ at::Tensor mlp_backward(const Decoder& decoder, const Layer& layer, LayerSteps& 
                         const at::Tensor& grad_output, BlockGradients& gradients) {
   const MlpBlock& mlp = layer.mlp;
   const at::Tensor grad = mlp.sparse()
-                              ? experts_backward(decoder, mlp, steps, grad_output, gradients)
-                              : gated_backward(decoder, mlp, steps, grad_output, {}, gradients);
+                              ? experts_backward(decoder, layer, steps, grad_output, gradients)
+                              : gated_backward(decoder, layer, steps, grad_output, {}, gradients);
+  decoder.record(layer.name, "post_attention_layernorm.gradient", grad);
   return residual_backward(decoder, layer, mlp.gain, std::exchange(steps.mlp_input, {}), grad,
                            grad_output, gradients);
 }
@@ -67,11 +76,13 @@ at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
       mlp_backward(decoder, layer, saved.steps, grad_output, gradients);
   const AttentionBlock& block = layer.attention;
   at::Tensor grad = gradients.through(block.out, saved.steps.attention_output, grad_residual);
+  decoder.record(layer.name, "self_attn.attention.gradient", grad);
   grad = rotate_backward(
       decoder.engine, saved.steps.qkv,
       sequences.backward({saved.heads, saved.attended, grad.view_as(saved.attended.out)}),
       gradients.buffer_for(block.q_gain), gradients.buffer_for(block.k_gain));
   grad = gradients.through(block.qkv, saved.steps.attention_input, grad);
+  decoder.record(layer.name, "input_layernorm.gradient", grad);
   return residual_backward(decoder, layer, block.gain, saved.steps.attention_input, grad,
                            grad_residual, gradients);
 }

@@ -49,6 +49,11 @@ struct ScoringPass::Batch {
     return {all.x.index_select(0, scored_rows), all.addend.index_select(0, scored_rows)};
   }
 
+  [[nodiscard]] at::Tensor among_all_rows(const at::Tensor& scored) const {
+    return allocate_zeros({tokens.size(0), scored.size(1)}, at::kBFloat16, scored.device())
+        .index_copy_(0, scored_rows.to(at::kLong), scored);
+  }
+
   const Decoder& decoder;  // Whoever holds a Batch also holds the store.
   RaggedSequences sequences;
   at::Tensor tokens;
@@ -74,8 +79,6 @@ ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists
 }
 
 int64_t ScoringPass::num_scored() const { return batch_->scored_rows.size(0); }
-
-at::Tensor ScoringPass::scored_rows() const { return batch_->scored_rows; }
 
 void ScoringPass::replay(const at::Tensor& choices) {
   const DecoderConfig& config = batch_->decoder.config;
@@ -181,12 +184,24 @@ std::vector<at::Tensor> ScoringPass::head(const Hidden& input, const Masters& ma
         grad.dim() == 2 ? HeadGradients{grad[0], grad[1]} : HeadGradients{grad};
     const at::Tensor grad_scored =
         head_backward(batch->decoder, result, batch->targets, given, gradients);
-    return allocate_zeros({batch->tokens.size(0), grad_scored.size(1)}, at::kBFloat16,
-                          grad.device())
-        .index_copy_(0, batch->scored_rows.to(at::kLong), grad_scored);
+    return batch->among_all_rows(grad_scored);
   };
   outputs[0] = attach_backward(store_, block, input.x, masters, outputs[0], backward);
   return outputs;
+}
+
+at::Tensor ScoringPass::states(const Hidden& input, const Masters& masters) const {
+  const Decoder& decoder = batch_->decoder;
+  const int64_t block = decoder.config.num_layers() + 1;
+  const bool tracked = enter(block, input, masters);
+  const OpScope scope(decoder.engine.device);
+  const Prepared normed = final_norm(decoder, batch_->scored(input));
+  if (!tracked) return normed.values;
+  const auto backward = [batch = batch_, normed](const at::Tensor& grad,
+                                                 BlockGradients& gradients) {
+    return batch->among_all_rows(final_norm_backward(batch->decoder, normed, grad, gradients));
+  };
+  return attach_backward(store_, block, input.x, masters, normed.values, backward);
 }
 
 at::Tensor ScoringPass::logits(const Hidden& input) const {

@@ -23,8 +23,6 @@ class ScoringPass : public torch::CustomClassHolder {
 
   // The number of response tokens. If it is 0, there is nothing to run.
   [[nodiscard]] int64_t num_scored() const;
-  // The rows of the residual stream that predict the response tokens, in order.
-  [[nodiscard]] at::Tensor scored_rows() const;
 
   // For a mixture of experts. Choices are int32 [sparse layers, tokens, top_k], for the tokens of
   // RowLayout::token_rows. Call replay() before the layers run, and choices() after: it gives the
@@ -41,6 +39,8 @@ class ScoringPass : public torch::CustomClassHolder {
   // the rows of one tensor, which is alone in the result; without, entropies have no gradient.
   [[nodiscard]] std::vector<at::Tensor> head(const Hidden& input, const Masters& masters,
                                              bool entropy_gradient) const;
+  // In place of head(): its BF16 input, after the final norm, with a gradient.
+  [[nodiscard]] at::Tensor states(const Hidden& input, const Masters& masters) const;
   // In place of head(): the whole BF16 logits behind each response token, without a gradient.
   [[nodiscard]] at::Tensor logits(const Hidden& input) const;
 

@@ -7,10 +7,11 @@
 namespace minite {
 namespace {
 
-void pack_slot(const Slot& slot, std::span<const at::Tensor> parts) {
+void pack_slot(const Slot& slot, std::span<const at::Tensor> parts,
+               const at::Tensor& feedback = {}) {
   if (slot.borrowed) return;
   if (slot.linear != nullptr) {
-    pack_linear(*slot.linear, parts);
+    pack_linear(*slot.linear, parts, {}, feedback);
   } else {
     stack_rows(*slot.tensor, parts);
   }
@@ -79,14 +80,16 @@ void PackedStore::check(int64_t block, std::span<const at::Tensor> parameters) c
   }
 }
 
-void PackedStore::pack(int64_t block, std::span<const at::Tensor> parameters) {
+void PackedStore::pack(int64_t block, std::span<const at::Tensor> parameters,
+                       const c10::Dict<std::string, at::Tensor>& feedback) {
   check(block, parameters);
   const OpScope scope(decoder_.engine.device);
   ++version_;
   for (const Slot& slot : blocks_[block]) {
     const std::span<const at::Tensor> parts = parameters.first(slot.parts.size());
     parameters = parameters.subspan(parts.size());
-    pack_slot(slot, parts);
+    const auto table = feedback.find(slot.parts.front().name);
+    pack_slot(slot, parts, table != feedback.end() ? table->value() : at::Tensor());
   }
   packed_[block] = true;
 }

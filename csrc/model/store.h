@@ -29,7 +29,9 @@ class PackedStore : public torch::CustomClassHolder {
 
   // Checks a block's parameters, given in the order of its slots.
   void check(int64_t block, std::span<const at::Tensor> parameters) const;
-  void pack(int64_t block, std::span<const at::Tensor> parameters);
+  // `feedback` has the table of each slot that rounds by one, under its first parameter's name.
+  void pack(int64_t block, std::span<const at::Tensor> parameters,
+            const c10::Dict<std::string, at::Tensor>& feedback);
   // Fills a block of a store without backward copies. `ready` holds, under the name of its first
   // parameter, each quantised layer's codes, block scales and row multipliers in the standard
   // layout. `plain` holds all other parameters.
@@ -41,8 +43,9 @@ class PackedStore : public torch::CustomClassHolder {
   // Sets the static activation scale of the fused layer that holds `layer_name`.
   void set_input_amax(const std::string& layer_name, double amax);
 
-  // While on, forward passes record their steps; captured graphs do not. It returns and drops what
-  // was recorded so far.
+  // While on, forward passes record their steps, and backward passes the gradient of each GEMM's
+  // input, under that step's name and ".gradient". Captured graphs do not. It returns and drops
+  // what was recorded so far.
   Trace set_tracing(bool tracing);
 
   // A linear layer by its checkpoint name, as rows of the fused layer that holds it. Experts

@@ -46,9 +46,7 @@ def test_a_checkpoint_is_a_model_and_gives_back_all_its_state(
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) / 100)
-    statistics, attention = torch.randn(3, 3).t(), model.model.layers[1].self_attn
-    for projection in (attention.q_proj, attention.k_proj):
-        projection.register_buffer("statistics", statistics)
+    model.rounding = {"model.layers.1.self_attn.q_proj.weight": torch.rand(128, 144).bfloat16()}
     values = {"phase": "warm", "losses": [0.1, 1e-30], "scales": {"b": 1, "a": None}}
     tokenizer, extra = load_tokenizer(tiny_chat), {"count": torch.tensor(7)}
     save_model_state(tmp_path / "saved", model, extra, values, ALONE)
@@ -59,6 +57,8 @@ def test_a_checkpoint_is_a_model_and_gives_back_all_its_state(
     assert saved.values == values and count == 7
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
     loaded = minite.Model.from_pretrained(saved.path)
+    for restored in (other, loaded):
+        torch.testing.assert_close(dict(restored.rounding), dict(model.rounding), rtol=0, atol=0)
     assert all(map(torch.equal, loaded.parameters(), model.parameters()))
     assert load_tokenizer(saved.path).chat_template == tokenizer.chat_template
 

@@ -16,6 +16,9 @@ const BackwardKernels& backward_kernels();
 const RoutingKernels& routing_kernels();
 const ExpertGradientKernels& hopper_expert_gradients();
 
+// FormatKernels::quantize, for arguments with a feedback table.
+void quantize_with_feedback(const QuantizeArgs& args, Stream stream);
+
 // How quantised activations reach the tensor cores: code * block scale (or the E4M3 value), widened
 // without loss. kBf16 is plain [rows, k]. kE4M3 pads each row with zeros to a multiple of 64 bytes,
 // and within each 64 stores the four-byte word j of block t at word 4 * j + t.

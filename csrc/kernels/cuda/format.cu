@@ -103,6 +103,7 @@ class CudaFormatKernels final : public FormatKernels {
   }
 
   void quantize(const QuantizeArgs& args, Stream stream) const override {
+    if (args.feedback.lines != nullptr) return quantize_with_feedback(args, stream);
     const auto kernel = args.rule == Rule::kMax           ? quantize_blocks<Rule::kMax>
                         : args.rule == Rule::kFourOverSix ? quantize_blocks<Rule::kFourOverSix>
                                                           : quantize_blocks<Rule::kFp8Exact>;

@@ -43,8 +43,9 @@ OptionalTensor shared_amax_op(const std::vector<at::Tensor>& pieces, const TextF
 
 // The policy's back end may be another machine's. All of them give the same codes.
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> quantize_weight_op(
-    const at::Tensor& weight, const TextFields& fields, const OptionalTensor& amax) {
-  const Engine engine = select_engine("auto", weight.device());
+    const at::Tensor& weight, const TextFields& fields, const OptionalTensor& amax,
+    const OptionalTensor& feedback, std::string_view backend) {
+  const Engine engine = select_engine(backend, weight.device());
   const OpScope scope(weight.device());
   const Checker check("quantize_weight", weight.device());
   const LinearPolicy policy = read_policy(fields);
@@ -56,7 +57,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> quantize_weight_op(
     check.whole_blocks("with weight_block=2d, the number of output features", rows.size(-2));
   }
   const WeightCodes result =
-      quantize_weight(engine, policy, rows, check.optional("amax", amax, at::kFloat, {1}));
+      quantize_weight(engine, policy, rows, check.optional("amax", amax, at::kFloat, {1}),
+                      feedback.value_or(at::Tensor()));
   const auto by_row = [&](const at::Tensor& bytes) {
     shape = rows.sizes().vec();
     shape.back() = bytes.size(1);
@@ -118,7 +120,8 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       &quantize_op);
   library.def("shared_amax(Tensor[] pieces, Dict(str, str) policy) -> Tensor?", &shared_amax_op);
   library.def(
-      "quantize_weight(Tensor weight, Dict(str, str) policy, Tensor? amax=None) -> "
+      "quantize_weight(Tensor weight, Dict(str, str) policy, Tensor? amax=None, Tensor? "
+      "feedback=None, str backend='auto') -> "
       "(Tensor codes, Tensor block_scales, Tensor multipliers, Tensor amax)",
       &quantize_weight_op);
   library.def("dequantize(Tensor codes, Tensor block_scales, Tensor amax, str rule) -> Tensor",

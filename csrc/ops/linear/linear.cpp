@@ -68,8 +68,8 @@ void multiply_experts(const Linear& linear, const Prepared& input, const GemmArg
                     engine.stream());
 }
 
-void pack_matrices(const Linear& linear, std::span<const at::Tensor> parts,
-                   const at::Tensor& amax) {
+void pack_matrices(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax,
+                   const at::Tensor& feedback) {
   const LinearPolicy& policy = linear.policy;
   if (policy.weights == NumberType::kBf16) {
     stack_rows(linear.weight, parts);
@@ -81,7 +81,7 @@ void pack_matrices(const Linear& linear, std::span<const at::Tensor> parts,
           ? linear.backward_weight
           : allocate(linear.shape(), at::kBFloat16, linear.engine.device);
   stack_rows(rounded, parts);
-  const WeightCodes quantised = quantize_weight(linear.engine, policy, rounded, amax);
+  const WeightCodes quantised = quantize_weight(linear.engine, policy, rounded, amax, feedback);
   pack_codes(linear, quantised.codes);
   linear.multipliers.copy_(quantised.multipliers);
   fill_backward_weight(linear, rounded, quantised.codes, quantised.amax);
@@ -191,10 +191,11 @@ void for_expert_batches(const Linear& linear, const at::Tensor& weights,
   }
 }
 
-void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax) {
-  if (linear.experts == 0) return pack_matrices(linear, parts, amax);
-  for_expert_batches(linear, parts.front(), [](const Linear& some, const at::Tensor& weights) {
-    pack_matrices(some, {&weights, 1}, {});
+void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax,
+                 const at::Tensor& feedback) {
+  if (linear.experts == 0) return pack_matrices(linear, parts, amax, feedback);
+  for_expert_batches(linear, parts.front(), [&](const Linear& some, const at::Tensor& weights) {
+    pack_matrices(some, {&weights, 1}, {}, feedback);
   });
 }
 

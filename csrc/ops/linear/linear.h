@@ -82,7 +82,7 @@ void for_expert_batches(const Linear& linear, const at::Tensor& weights,
 // Packs the BF16 rounding of `parts`, stacked by rows, in place. Experts come as one part. `amax`
 // is what quantize_weight takes as agreed.
 void pack_linear(const Linear& linear, std::span<const at::Tensor> parts,
-                 const at::Tensor& amax = {});
+                 const at::Tensor& amax = {}, const at::Tensor& feedback = {});
 
 // Between a layer's NVFP4 weight and the standard layout, in which experts follow one another.
 // Neither touches the multipliers.

@@ -13,6 +13,11 @@ Matrix matrix_of(const at::Tensor& x) {
           wide ? pointer<float>(x) : nullptr};
 }
 
+FeedbackTable table_of(const at::Tensor& lines) {
+  if (!lines.defined()) return {};
+  return {pointer<Bf16>(lines), static_cast<int>(lines.size(1) - kBlockSize) / 2};
+}
+
 // FP32 [rows, k / 16, 16]. Moved into an E4M3 byte, a code's bits mean its value times 2^-6.
 at::Tensor decode_codes(const at::Tensor& codes) {
   const at::Tensor nibbles = at::stack({codes.bitwise_and(15), codes.bitwise_right_shift(4)}, -1);
@@ -42,7 +47,7 @@ at::Tensor amax_of(const Engine& engine, const at::Tensor& x, bool per_row) {
 }
 
 Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, Rule rule,
-               bool tiles) {
+               bool tiles, const at::Tensor& feedback) {
   Codes result = allocate_codes(x.size(0), x.size(1), engine.device);
   if (x.numel() == 0) return result;
   engine.kernels->format.quantize({.x = matrix_of(x),
@@ -51,7 +56,8 @@ Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax
                                    .amax_per_row = amax.numel() > 1,
                                    .amax = pointer<float>(amax),
                                    .codes = pointer<uint8_t>(result.codes),
-                                   .block_scales = pointer<uint8_t>(result.block_scales)},
+                                   .block_scales = pointer<uint8_t>(result.block_scales),
+                                   .feedback = table_of(feedback)},
                                   engine.stream());
   return result;
 }

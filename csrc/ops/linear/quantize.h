@@ -17,9 +17,9 @@ Codes allocate_codes(int64_t rows, int64_t k, c10::Device device);
 // FP32 [rows] or [1].
 at::Tensor amax_of(const Engine& engine, const at::Tensor& x, bool per_row);
 
-// `amax` is [rows] or [1].
+// `amax` is [rows] or [1]. `feedback` is the lines of a FeedbackTable.
 Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, Rule rule,
-               bool tiles);
+               bool tiles, const at::Tensor& feedback = {});
 
 // FP32 [rows, k], with the bits of decode_nvfp4().
 at::Tensor dequantize(const Codes& codes, const at::Tensor& amax, Rule rule);

@@ -15,6 +15,17 @@ at::IntArrayRef row_shape(const at::Tensor& weight) {
   return weight.sizes().slice(0, weight.dim() - 1);
 }
 
+at::Tensor checked_table(const at::Tensor& lines, const at::Tensor& weight) {
+  at::Tensor table = Checker("rounding", weight.device())
+                         .input("a table", lines, at::kBFloat16, {weight.size(-1), kAnySize});
+  const int64_t sums = table.size(1) - kBlockSize;
+  TORCH_CHECK_VALUE(
+      sums >= 0 && sums / 2 <= kMaxFeedbackRank && sums % (2L * kFeedbackRankStep) == 0,
+      "rounding: a table has 16 columns and twice a rank of 0, 64, 128, 192 or 256, got ",
+      table.size(1), " columns");
+  return table;
+}
+
 }  // namespace
 
 at::Tensor weight_amax(const Engine& engine, const LinearPolicy& policy, const at::Tensor& weight) {
@@ -38,11 +49,14 @@ at::Tensor shared_amax(const LinearPolicy& policy, std::span<const at::Tensor> p
 }
 
 WeightCodes quantize_weight(const Engine& engine, const LinearPolicy& policy,
-                            const at::Tensor& weight, const at::Tensor& agreed) {
+                            const at::Tensor& weight, const at::Tensor& agreed,
+                            const at::Tensor& feedback) {
+  const bool feeds_back = feedback.defined() && !policy.weight_tiles;
   const at::Tensor amax = agreed.defined() ? agreed : weight_amax(engine, policy, weight);
-  return {quantize(engine, weight.flatten(0, -2), amax_by_row(amax, weight), policy.rule,
-                   policy.weight_tiles),
-          amax, amax.mul(outer_multiplier(policy.rule, 1.0F))};
+  return {
+      quantize(engine, weight.flatten(0, -2), amax_by_row(amax, weight), policy.rule,
+               policy.weight_tiles, feeds_back ? checked_table(feedback, weight) : at::Tensor()),
+      amax, amax.mul(outer_multiplier(policy.rule, 1.0F))};
 }
 
 at::Tensor amax_by_row(const at::Tensor& amax, const at::Tensor& weight) {

@@ -20,12 +20,15 @@ class WeightCodes(NamedTuple):
     """The one behind each multiplier."""
 
 
-def quantize_weight(weight: Tensor, policy: Policy, *, amax: Tensor | None = None) -> WeightCodes:
+def quantize_weight(
+    weight: Tensor, policy: Policy, *, amax: Tensor | None = None, table: Tensor | None = None
+) -> WeightCodes:
     """What the packed store holds for a BF16 weight: one GEMM's [n, k], or [experts, n, k].
 
-    With `amax`, the largest `shared_amax` of the whole weight, it may be given a few rows.
+    With `amax`, the largest `shared_amax` of the whole weight, it may be given a few rows. With a
+    rounding `table`, it rounds for the error in the layer's output.
     """
-    return WeightCodes(*ops.quantize_weight(weight, policy, amax))
+    return WeightCodes(*ops.quantize_weight(weight, policy, amax, table))
 
 
 def shared_amax(pieces: Sequence[Tensor], policy: Policy) -> Tensor | None:

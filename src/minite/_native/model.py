@@ -71,9 +71,17 @@ class PackedStore:
         self.blocks = plan_store(spec)
         self._core = classes.PackedStore.create(spec.model, spec.layers, ropes, *spec[2:])
 
-    def pack(self, block: int, parameters: Sequence[Tensor]) -> None:
-        """Quantises a block's masters, given in the order of its slots."""
-        self._core.pack(block, parameters)
+    def pack(self, block: int, parameters: Sequence[Tensor], tables: Mapping[str, Tensor]) -> None:
+        """Quantises a block's masters, given in the order of its slots.
+
+        A slot rounds by the table, if any, that has the name of its first parameter.
+        """
+        names = (name for slot in self.blocks[block] for name in slot.shapes)
+        self._core.pack(block, parameters, {name: tables[name] for name in names if name in tables})
+
+    def head(self) -> Tensor:
+        """The head's weight, BF16 [vocabulary, hidden]."""
+        return self._core.head()
 
     def load(
         self, block: int, *, plain: dict[str, Tensor], quantised: Mapping[str, StoredCodes]
@@ -113,7 +121,7 @@ class PackedStore:
         self._core.set_calibrating(calibrating)
 
     def set_tracing(self, tracing: bool) -> list[tuple[str, Tensor]]:
-        """While on, forward passes record each step's output. Returns and drops the record."""
+        """While on, passes record each step's output. Returns and drops the record."""
         return self._core.set_tracing(tracing)
 
 
@@ -137,9 +145,6 @@ class ScoringPass:
 
     def num_scored(self) -> int:
         return self._core.num_scored()
-
-    def scored_rows(self) -> Tensor:
-        return self._core.scored_rows()
 
     def replay(self, choices: Tensor) -> None:
         self._core.replay(choices)
@@ -165,6 +170,9 @@ class ScoringPass:
         """The log-probs and the entropies."""
         outputs = self._core.head(x, addend, masters, entropy_gradient)
         return list(outputs[0].unbind()) if entropy_gradient else outputs
+
+    def states(self, x: Tensor, addend: Tensor, masters: list[Tensor]) -> Tensor:
+        return self._core.states(x, addend, masters)
 
     def logits(self, x: Tensor, addend: Tensor) -> Tensor:
         return self._core.logits(x, addend)

@@ -35,6 +35,7 @@ from minite.model.layouts import (
     stored_layers,
 )
 from minite.model.reader import ModelReader, Shapes
+from minite.model.rounding import write_tables
 from minite.quant.recipe import Recipe, RecipeLike
 from minite.support.atomic import replacing
 from minite.support.errors import InputError
@@ -92,7 +93,9 @@ def export(
         scales = input_amax or {}
         experts.refuse(experts.mixed_by_recipe(chosen, shapes, scales))
         notes["recipe"], place = chosen.to_dict(), resolve_device(device)
-        items = quantized_items(shapes, lambda name: source.read(name).to(place), chosen, scales)
+        items = quantized_items(
+            shapes, lambda name: source.read(name).to(place), chosen, scales, source.rounding
+        )
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with replacing(target.resolve()) as draft:
@@ -101,6 +104,7 @@ def export(
         num_bytes = _write_shards(draft, tensors, source.shard_bytes)
         schemes = _schemes(shapes, notes["layers"])
         _write_settings(draft, source.config, layout, schemes, notes)
+        write_tables(draft, {} if layout else source.rounding)
     used = list(schemes.values())
     counts = {"w4a4": configs.W4A4, "w4a16": configs.W4A16, "bf16": None}
     layers = {name: used.count(scheme) for name, scheme in counts.items()}

@@ -10,6 +10,7 @@ from torch import Tensor
 from minite.data.examples import DataOptions
 from minite.model import Model, ModelConfig, parameter_shapes
 from minite.model.reader import ModelReader
+from minite.model.rounding import Tables, read_tables
 from minite.quant.recipe import Recipe
 from minite.quant.staleness import is_sharded
 from minite.runs.sources import Source
@@ -27,6 +28,7 @@ class Origin:
     load: Callable[[Recipe], Model]
     """A model of these weights that can sample."""
     shard_bytes: int
+    rounding: Tables
     quantised: ModelReader | None = None
     """The files, if they hold NVFP4 already."""
     recipe: Recipe | None = None
@@ -48,7 +50,12 @@ def find_origin(model: Model | str | os.PathLike[str], device: str) -> Origin:
     if model.has_masters:
         masters = model.state_dict()
         origin = Origin(
-            model.config, model.folder, masters.__getitem__, model.with_recipe, _SHARD_BYTES
+            model.config,
+            model.folder,
+            masters.__getitem__,
+            model.with_recipe,
+            _SHARD_BYTES,
+            model.rounding,
         )
     elif model.folder:
         origin = _in_files(Source(model.folder), device)
@@ -67,6 +74,7 @@ def _in_files(source: Source, device: str) -> Origin:
         read=lambda name: reader.read(name, shapes[name]),
         load=lambda recipe: Model.from_pretrained(source.folder, recipe, device, masters=False),
         shard_bytes=reader.files.largest_bytes,
+        rounding=read_tables(source.folder),
         quantised=reader if reader.layout else None,
         recipe=source.recipe,
         prompts=source.prompts,

@@ -18,6 +18,7 @@ from minite.model.layouts import (
     layer_of,
     split_layers,
 )
+from minite.model.rounding import Tables
 from minite.quant.recipe import Recipe, RecipeLike
 from minite.quant.staleness import whole
 from minite.support.errors import InputError, suggest
@@ -53,7 +54,13 @@ def packed_weights(
     check_exportable(recipe, parameters)
     scales = getattr(model, "input_amax", {}) if input_amax is None else input_amax
     experts.refuse(experts.mixed_by_recipe(recipe, parameters, scales))
-    items = quantized_items(parameters, lambda name: whole(parameters[name]), recipe, scales)
+    items = quantized_items(
+        parameters,
+        lambda name: whole(parameters[name]),
+        recipe,
+        scales,
+        getattr(model, "rounding", {}),
+    )
     return (pair for item in items for pair in stored_tensors(item, layout).items())
 
 
@@ -87,6 +94,7 @@ def quantized_items(
     read: Callable[[str], Tensor],
     recipe: Recipe,
     input_amax: Mapping[str, float],
+    tables: Tables | None = None,
 ) -> Iterator[Item]:
     """What the recipe packs from these parameters, with experts split into layers of their own."""
     for group in fused_groups(parameters):
@@ -101,7 +109,7 @@ def quantized_items(
             continue
         scale = input_amax.get(layer_of(group[0])) if policy["activations"] == "nvfp4" else None
         weight = torch.cat([*tensors.values()]) if len(group) > 1 else tensors[group[0]]
-        yield from _quantized_layers(weight, layers, policy, scale)
+        yield from _quantized_layers(weight, layers, policy, scale, (tables or {}).get(group[0]))
 
 
 def stored_tensors(item: Item, layout: Layout | None) -> dict[str, Tensor]:
@@ -114,10 +122,14 @@ def stored_tensors(item: Item, layout: Layout | None) -> dict[str, Tensor]:
 
 
 def _quantized_layers(
-    weight: Tensor, layers: Mapping[str, Tensor], policy: Policy, input_amax: float | None
+    weight: Tensor,
+    layers: Mapping[str, Tensor],
+    policy: Policy,
+    input_amax: float | None,
+    table: Tensor | None,
 ) -> Iterator[Item]:
     """Quantises one GEMM's weight as the store does, and cuts it into the layers it is made of."""
-    made = quantize_weight(weight, policy)
+    made = quantize_weight(weight, policy, table=None if table is None else table.to(weight.device))
     if not made.amax.isfinite().all():
         layer = next(name for name, matrix in layers.items() if not matrix.isfinite().all())
         raise InputError(f"{layer}.weight holds NaN or infinity, so it cannot be quantised")

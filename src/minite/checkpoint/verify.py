@@ -26,6 +26,7 @@ from minite.model.layouts import (
     stored_layers,
 )
 from minite.model.reader import MISSING, ModelReader, TensorError
+from minite.model.rounding import read_tables
 from minite.quant.recipe import Recipe
 from minite.runs.sources import Source
 
@@ -58,6 +59,7 @@ class _Comparison:
         self._device = device
         self._shapes = parameter_shapes(self._model.config)
         self._model.check(self._shapes)
+        self._tables = read_tables(model.folder)
         self._recipe = None
         """What made the copy from the model, if that is known."""
         if self._model.layout is None:
@@ -123,7 +125,9 @@ class _Comparison:
             return
         layers = {k: v for n in group for k, v in split_layers(n, wanted[n]).items()}
         found = {k: v for n in group for k, v in self._copy.layers(n, wanted[n].shape).items()}
-        made = dict(quantized_items(group, wanted.__getitem__, self._recipe or _PLAIN, {}))
+        made = dict(
+            quantized_items(group, wanted.__getitem__, self._recipe or _PLAIN, {}, self._tables)
+        )
         for siblings in fused_groups(layers):
             gemm = {layer: layers[layer].float() for layer in siblings}
             stored = {layer: found[layer] for layer in siblings}

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from minite._native import resolve_device
 from minite.distributed.ranks import Ranks
 from minite.distributed.watchdog import SILENCE_SECONDS, Watchdog
+from minite.model import Model
 from minite.support.errors import InputError
 
 # Ranks may wait for the longest answers of another. Finding dead ones is the watchdog's job.
@@ -83,3 +84,11 @@ def _silence_seconds() -> float:
     except ValueError:
         pass
     raise InputError(f"MINITE_SILENCE_SECONDS must be a number from 3 up, got '{text}'")
+
+
+def model_class(ranks: Ranks) -> type[Model]:
+    if not ranks.joined:
+        return Model
+    from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
+
+    return ShardedModel.on(ranks)

@@ -99,7 +99,7 @@ class ShardedModel(Model):
         self.sync()
 
     def _pack(self) -> None:
-        store = self._store_on(self.device)
+        store, tables = self._store_on(self.device), self.rounding
         for index, block in enumerate(self._blocks):
             masters = dict(zip(block, fetch(self, list(block)), strict=True))
-            sync_block(store, index, masters, self.ranks)
+            sync_block(store, index, masters, tables, self.ranks)

@@ -11,11 +11,14 @@ from minite._native.model import PackedStore, StoredCodes
 from minite._native.recipes import Policy
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import Shard, Stack, even_borders, gather_rows, local, realign
+from minite.model.rounding import Tables
 
 _TILE_ROWS = 16
 
 
-def sync_block(store: PackedStore, block: int, masters: Mapping[str, Tensor], ranks: Ranks) -> None:
+def sync_block(
+    store: PackedStore, block: int, masters: Mapping[str, Tensor], tables: Tables, ranks: Ranks
+) -> None:
     """Gives every rank's store the bytes that one process would pack from the whole masters."""
     plain: dict[str, Shard] = {}
     weights: dict[str, _Weight] = {}
@@ -30,7 +33,7 @@ def sync_block(store: PackedStore, block: int, masters: Mapping[str, Tensor], ra
             plain |= parts
 
     _agree_on_amax([w.amax for w in weights.values() if w.amax is not None], ranks)
-    own = [weight.quantize() for weight in weights.values()]
+    own = [weight.quantize(tables.get(name)) for name, weight in weights.items()]
     wholes = iter(gather_rows([shard for shards in own for shard in shards], ranks, "sync_packed"))
     quantised = {
         name: weight.assemble([next(wholes) for _ in shards])
@@ -50,10 +53,12 @@ class _Weight:
         self.amax = shared_amax([self._stack.shard.rows], policy)
         """If all rows have one scale: over this rank's at first, and then over those of all."""
 
-    def quantize(self) -> list[Shard]:
+    def quantize(self, table: Tensor | None) -> list[Shard]:
         """Its codes and block scales, and its multipliers unless all ranks have the same one."""
         rows, borders = self._stack.shard
-        codes, scales, self._multipliers, _ = quantize_weight(rows, self._policy, amax=self.amax)
+        codes, scales, self._multipliers, _ = quantize_weight(
+            rows, self._policy, amax=self.amax, table=table
+        )
         tensors = [codes, scales, *([self._multipliers] if self.amax is None else [])]
         return [Shard(tensor, borders) for tensor in tensors]
 

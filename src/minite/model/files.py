@@ -45,6 +45,7 @@ def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) ->
         "*.txt",
         "*.jinja",
         "*.model",
+        "*.tables",
         *(["model*.safetensors"] if weights else []),
     ]
     try:

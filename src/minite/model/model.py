@@ -16,6 +16,7 @@ from minite.model.config import ModelConfig
 from minite.model.modules import fetch
 from minite.model.prepacked import fit_recipe, load_codes
 from minite.model.reader import ModelReader
+from minite.model.rounding import read_tables, write_tables
 from minite.model.scoring import Scorer, TokenLists, token_lists
 from minite.model.store import parameter_shapes
 from minite.quant.calibration import calibrating
@@ -66,6 +67,7 @@ class Model(Scorer):
         else:
             model = cls(reader.config, named or Recipe(), device, masters is not False)
             reader.check(model._shapes())
+            model._take_tables(read_tables(reader.folder))
             model._fill(lambda *spec: reader.read(*spec).to(device).to(torch.float32, copy=True))
         model.folder, model.prepacked = reader.folder, reader.layout is not None
         return model
@@ -121,6 +123,7 @@ class Model(Scorer):
             raise InputError(f"save_pretrained: dtype must be bfloat16 or float32, got {dtype}")
         weights = {name: master.cpu() for name, master in self._whole_masters(dtype)}
         files.write_folder(Path(folder).expanduser(), self.config, weights, max_shard_size)
+        write_tables(Path(folder).expanduser(), self.rounding)
 
     def calibrate(self, sequences: TokenLists, batch_tokens: int = 8192) -> None:
         """Sets the scales of `activation_outer=static` to the largest inputs in `sequences`."""
@@ -144,5 +147,6 @@ class Model(Scorer):
         self._need_masters("take another recipe")
         other = kind(self.config, recipe, self.device, masters=True)
         other.recompute, other.folder = self.recompute, self.folder
+        other.rounding = self.rounding
         other.model, other.lm_head = self.model, self.lm_head
         return other

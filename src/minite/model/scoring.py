@@ -69,8 +69,10 @@ class Scorer(Weights):
         temperature: float = 1.0,
         routes: Sequence[Tensor] | None = None,
         entropy_gradient: bool = False,
+        *,
+        before_head: bool = False,
     ) -> list[Tensor]:
-        """The log-probs and the entropies of all response tokens, as two flat tensors."""
+        """The log-probs and entropies of all response tokens, flat; or else the head's input."""
         scoring = ScoringPass(
             self.packed(), prompts, responses, temperature=temperature, recompute=self.recompute
         )
@@ -82,6 +84,8 @@ class Scorer(Weights):
             sizes = route_lengths(prompts, responses), self._num_sparse(), self.config.top_k
             scoring.replay(join_routes(routes, *sizes).to(self.device))
         x, addend = self._run_layers(scoring)
+        if before_head:
+            return [scoring.states(x, addend, self._block_masters(-1))]
         columns = scoring.head(
             x, addend, self._block_masters(-1), entropy_gradient=entropy_gradient
         )
@@ -130,11 +134,7 @@ class Scorer(Weights):
     def final_states(self, prompts: TokenLists, responses: TokenLists) -> Tensor:
         """The head's input for all response tokens, float32 [tokens, hidden], with gradients."""
         prompts, responses = token_lists("prompt", prompts), token_lists("response", responses)
-        scoring = ScoringPass(self.packed(), prompts, responses, recompute=self.recompute)
-        self._need_masters("give its final states")
-        x, addend = self._run_layers(scoring)
-        summed = (x + addend).index_select(0, scoring.scored_rows()).float()
-        return torch.rms_norm(summed, summed.shape[1:], self.model.norm.weight, self.config.epsilon)
+        return self(prompts, responses, before_head=True)[0].float()
 
     def _run_layers(self, scoring: ScoringPass) -> tuple[Tensor, Tensor]:
         x, addend = scoring.embed(self._block_masters(0)), None

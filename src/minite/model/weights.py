@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,7 @@ from minite._native.model import PackedStore, Shapes
 from minite.model import files
 from minite.model.config import ModelConfig
 from minite.model.modules import DecoderLayer, fetch, register
+from minite.model.rounding import FILE, Tables
 from minite.model.store import create_store, shapes_of
 from minite.quant.calibration import CalibratedModule
 from minite.quant.recipe import Recipe, RecipeLike
@@ -37,6 +39,7 @@ class Weights(CalibratedModule):
         self.has_masters = masters
         self._recipe = Recipe.resolve(recipe)
         self._input_amax: dict[str, float] = {}
+        self._tables: dict[str, Tensor] = {}
         self._store: PackedStore | None = None
         self._store_device = resolve_device(device)
         self._blocks = [shapes_of(block) for block in self._store_on(self._store_device).blocks]
@@ -52,6 +55,27 @@ class Weights(CalibratedModule):
     @property
     def recipe(self) -> Recipe:
         return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: RecipeLike) -> None:
+        resolved = Recipe.resolve(recipe)
+        self.release()
+        self._recipe, self._input_amax = resolved, {}
+
+    @property
+    def rounding(self) -> Tables:
+        """The tables by which NVFP4 weights round for the error in their output, if there are any.
+
+        `minite distill` makes them, and they are saved and loaded with the weights.
+        """
+        if any(table.device != self.device for table in self._tables.values()):
+            self._tables = {name: table.to(self.device) for name, table in self._tables.items()}
+        return MappingProxyType(self._tables)
+
+    @rounding.setter
+    def rounding(self, tables: Tables) -> None:
+        self._need_masters("round its weights again")
+        self._take_tables(tables)
 
     @property
     def device(self) -> torch.device:
@@ -113,6 +137,16 @@ class Weights(CalibratedModule):
         super().__setstate__(state)
         self._store_on(self.device)
 
+    def _take_tables(self, tables: Tables) -> None:
+        shapes = self._shapes()
+        for name, table in tables.items():
+            if name not in shapes or table.dim() != 2 or len(table) != shapes[name][-1]:
+                raise InputError(
+                    f"the rounding table {name} of shape {list(table.shape)} fits no weight of "
+                    f"this model. Is its {FILE} that of another?"
+                )
+        self._tables, self._packed_from = dict(tables), None
+
     def _store_on(self, device: torch.device) -> PackedStore:
         """The store as it is, packed or not. A new one takes the place of one elsewhere."""
         if self._store is None or device != self._store_device:
@@ -133,12 +167,14 @@ class Weights(CalibratedModule):
         kept: dict[str, Tensor] = {}
         for index, block in enumerate(self._blocks):
             tensors = {n: kept[n] if n in kept else make(n, shape) for n, shape in block.items()}
-            store.pack(index, list(tensors.values()))
+            store.pack(index, list(tensors.values()), self.rounding)
             if self.has_masters or (index == 0 and self.config.tied):
                 kept |= tensors
             del tensors  # before the next block's are made
         if self.has_masters:
             self._adopt(kept)
+        else:
+            self._tables = {}
         self._mark_fresh()
 
     def _adopt(self, masters: Mapping[str, Tensor]) -> None:
@@ -172,8 +208,9 @@ class Weights(CalibratedModule):
         if not self.has_masters:
             return
         store = self._store_on(self.device)
+        tables = self.rounding
         for index in range(len(self._blocks)):
-            store.pack(index, [whole(master) for master in self._block_masters(index)])
+            store.pack(index, [whole(master) for master in self._block_masters(index)], tables)
 
     def _block_masters(self, index: int) -> list[Tensor]:
         return fetch(self, list(self._blocks[index])) if self.has_masters else []

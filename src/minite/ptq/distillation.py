@@ -6,49 +6,83 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from minite.distributed.ranks import Ranks
 from minite.model import Model
 from minite.model.divergence import Text
 from minite.optim import ClippedAdamW, OptimOptions
 from minite.support.errors import InputError
 
-_ROWS_AT_ONCE = 256
+_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+_NOTHING = Text([[0]], [[0]])
+
+
+class Distiller:
+    """Both models must have the same head, which stays as it is, and so do the embeddings.
+
+    The rate rises for a twentieth of `steps`, and then falls in a straight line.
+    """
+
+    def __init__(
+        self,
+        student: Model,
+        teacher: Model,
+        steps: int,
+        lr: float,
+        ranks: Ranks | None = None,
+        micro_batch_tokens: int = 2048,
+    ) -> None:
+        self._student, self._teacher = student, teacher
+        self._ranks = ranks or Ranks(student.device)
+        self._micro_batch_tokens = micro_batch_tokens
+        head = teacher.packed().head()
+        self._head = head if head.is_cuda else head.float()
+        options = OptimOptions(
+            lr, steps // 20, weight_decay=0, schedule="linear", total_steps=max(steps, 1)
+        )
+        self.optimizer = ClippedAdamW(student.parameters(), options, self._ranks)
+
+    def step(self, text: Text) -> float:
+        """Takes this rank's part of a batch. Returns the KL(teacher || student) before the step."""
+        student, ranks = self._student, self._ranks
+        pieces = list(text.batches(self._micro_batch_tokens)) if text.prompts else []
+        counts = ranks.gather((len(pieces), sum(map(len, text.responses))))
+        rounds, tokens = max(count for count, _ in counts), sum(count for _, count in counts)
+        total = torch.zeros((), device=student.device)
+        for index in range(rounds):
+            # FSDP2's backward pass is a collective, so a rank without work runs an empty one.
+            piece, weight = (pieces[index], 1 / tokens) if index < len(pieces) else (_NOTHING, 0)
+            with torch.no_grad():
+                wanted = self._teacher.final_states(*piece)
+            states = student.final_states(*piece)
+            kl, gradient = _divergence_and_gradient(wanted, states.detach(), self._head)
+            states.backward(gradient * weight)
+            total += kl * weight
+        student.model.embed_tokens.weight.grad = None
+        mean = ranks.sum(total).item()
+        if not math.isfinite(self.optimizer.step() + mean):
+            raise InputError(
+                f"distillation diverged after {self.optimizer.num_updates} steps: lower its rate"
+            )
+        student.zero_grad()
+        student.sync()
+        return mean
 
 
 def distill(
     student: Model, teacher: Model, batches: Iterable[Text], steps: int, lr: float
 ) -> Iterator[float]:
-    """Takes one step on each batch, and yields its KL(teacher || student) before the step.
-
-    Both must have the same head, which stays as it is, and so do the embeddings. The learning rate
-    falls in a straight line over `steps`.
-    """
-    head = student.lm_head.weight.detach().bfloat16()
-    head = head if head.is_cuda else head.float()
-    frozen = [student.model.embed_tokens.weight, student.lm_head.weight]
-    trained = [p for p in student.parameters() if all(p is not other for other in frozen)]
-    optimizer = ClippedAdamW(trained, OptimOptions())
-    for step, batch in zip(range(steps), batches, strict=False):
-        optimizer.options = OptimOptions(lr=lr * (1 - step / steps), weight_decay=0)
-        tokens, total = sum(map(len, batch.responses)), 0.0
-        for piece in batch.batches():
-            with torch.no_grad():
-                wanted = teacher.final_states(*piece)
-            states = student.final_states(*piece)
-            kl, gradient = _divergence_and_gradient(wanted, states.detach(), head)
-            states.backward(gradient / tokens)
-            total += kl
-        if not math.isfinite(optimizer.step() + total):
-            raise InputError(f"distillation diverged at step {step + 1}: lower the learning rate")
-        student.zero_grad()
-        yield total / tokens
+    """Takes one step on each batch, and yields its KL(teacher || student) before the step."""
+    distiller = Distiller(student, teacher, steps, lr)
+    return (distiller.step(batch) for _, batch in zip(range(steps), batches, strict=False))
 
 
-def _divergence_and_gradient(wanted: Tensor, states: Tensor, head: Tensor) -> tuple[float, Tensor]:
-    """Summed over rows. Only a few rows' logits exist at a time."""
+def _divergence_and_gradient(wanted: Tensor, states: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+    """Summed over rows. Only some rows' logits exist at a time."""
+    rows = max(_LOGITS_AT_ONCE[head.device.type] // len(head), 1)
     total, gradients = states.new_zeros(()), []
-    for pair in zip(wanted.split(_ROWS_AT_ONCE), states.split(_ROWS_AT_ONCE), strict=True):
-        log_p, log_q = ((x.to(head.dtype) @ head.T).float().log_softmax(1) for x in pair)
+    for pair in zip(wanted.split(rows), states.split(rows), strict=True):
+        log_p, log_q = ((x.to(head.dtype) @ head.T).log_softmax(1, torch.float32) for x in pair)
         p = log_p.exp()
-        total += log_p.sub_(log_q).mul_(p).sum()
+        total += log_p.sub_(log_q).flatten() @ p.flatten()
         gradients.append((log_q.exp_().sub_(p).to(head.dtype) @ head).float())
-    return total.item(), torch.cat(gradients)
+    return total, torch.cat(gradients)

@@ -1,44 +1,29 @@
 """`minite sensitivity`: what each GEMM costs in KL, and a recipe that spares the worst."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from minite.engine.sampler import Sampler
-from minite.model import Model, parameter_shapes
+from minite.model import Model
 from minite.model.divergence import Text, divergence, logits_of
-from minite.model.layouts import fused_groups, is_linear, layer_of
+from minite.model.layouts import layer_of
+from minite.ptq.sparing import FALLBACKS, Gemm, candidates, check_fallback, sparing, within_budget
 from minite.quant.recipe import Recipe
 from minite.support.clock import seconds_for
-from minite.support.errors import InputError, suggest
+from minite.support.errors import InputError
 from minite.support.race import Trial, race
 
-FALLBACKS = {"bf16": {"weights": "bf16"}, "fp8": {"activations": "fp8"}}
-
 _TIMED_BATCH, _TIMED_CONTEXT, _TIMED_STEPS, _TIMINGS = 16, 64, 8, 5
-
-
-@dataclass(frozen=True)
-class Gemm:
-    pattern: str
-    """Matches the layers that run as this GEMM, and no others."""
-    flops_share: float
-    kl: float
-    """To BF16, with this GEMM alone quantised."""
-    gain: float
-    """How much of that the fallback takes away."""
 
 
 class Sensitivity:
     """Measures on `text`. `exact` is the model in BF16."""
 
     def __init__(self, exact: Model, recipe: Recipe, fallback: str, text: Text) -> None:
-        if fallback not in FALLBACKS:
-            raise InputError(f"unknown fallback '{fallback}'. {suggest(fallback, FALLBACKS)}")
+        check_fallback(fallback)
         self._exact, self._recipe, self._fallback, self._text = exact, recipe, fallback, text
-        self._gemms = _gemms(exact)
-        policies = {p: recipe.policy_for(layer) for p, (layer, _) in self._gemms.items()}
+        self._gemms = candidates(exact.config)
+        policies = {p: recipe.policy_for(layer_of(c.weights[0])) for p, c in self._gemms.items()}
         self._policies = {p: one for p, one in policies.items() if one["weights"] != "bf16"}
         self.patterns = list(self._policies)
         """Of the GEMMs that the recipe quantises."""
@@ -55,7 +40,7 @@ class Sensitivity:
 
         policy = self._policies[pattern]
         kl, left = kl_with(policy), kl_with(policy | FALLBACKS[self._fallback])
-        return Gemm(pattern, self._gemms[pattern][1], kl, kl - left)
+        return Gemm(pattern, self._gemms[pattern].flops_share, kl, kl - left)
 
     def choose(
         self, gemms: Sequence[Gemm], flops_share: float, slowdown: float | None = None
@@ -69,11 +54,7 @@ class Sensitivity:
             flops_share = sum(g.flops_share for g in chosen) * min(0.9, slowdown / cost)
 
     def sparing(self, gemms: Sequence[Gemm]) -> Recipe:
-        recipe, patterns = self._recipe, [gemm.pattern for gemm in gemms]
-        if self._fallback == "bf16":
-            return recipe.replace(keep_bf16=(*recipe.keep_bf16, *patterns))
-        changes = {p: {**recipe.overrides.get(p, {}), **FALLBACKS["fp8"]} for p in patterns}
-        return recipe.replace(overrides={**recipe.overrides, **changes})
+        return sparing(self._recipe, gemms, self._fallback)
 
     def kl_of(self, recipe: Recipe, text: Text) -> float:
         return divergence(logits_of(self._exact, text), logits_of(self._model(recipe), text))
@@ -99,25 +80,3 @@ class Sensitivity:
         if model.needs_calibration:
             model.calibrate(self._text.sequences())
         return model
-
-
-def within_budget(gemms: Sequence[Gemm], flops_share: float) -> list[Gemm]:
-    chosen: list[Gemm] = []
-    for gemm in sorted(gemms, key=lambda gemm: -gemm.gain / gemm.flops_share):
-        if gemm.gain > 0 and gemm.flops_share + sum(g.flops_share for g in chosen) <= flops_share:
-            chosen.append(gemm)
-    return chosen
-
-
-def _gemms(model: Model) -> dict[str, tuple[str, float]]:
-    """By pattern: a layer of each GEMM, and its share of the linear layers' FLOPs."""
-    shapes = parameter_shapes(model.config)
-    layers, flops = {}, Counter[str]()
-    for group in fused_groups(filter(is_linear, shapes)):
-        layer = layer_of(group[0])
-        pattern = layer.removeprefix("model.").replace(".q_proj", ".[qkv]_proj")
-        pattern = pattern.replace(".gate_proj", ".[gu]*_proj")
-        layers[pattern] = layer
-        for *experts, rows, columns in (shapes[name] for name in group):
-            flops[pattern] += rows * columns * (model.config.top_k if experts else 1)
-    return {pattern: (layers[pattern], flops[pattern] / flops.total()) for pattern in layers}

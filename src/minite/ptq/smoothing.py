@@ -4,74 +4,71 @@ A channel is divided where it is made and multiplied where it is used, so the mo
 architecture stay as they are.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from minite.distributed.ranks import Ranks
+from minite.distributed.shards import local, own_rows
 from minite.model import Model
 from minite.model.divergence import Text
+from minite.ptq.survey import gemm_inputs, of_all_ranks
 
-_INPUTS = ("input_layernorm", "self_attn.attention", "post_attention_layernorm", "mlp.swiglu")
 # Keeps a dead channel from getting an extreme scale.
 _LEAST_SHARE = 1e-2
 
 
-@torch.no_grad()
-def smooth(model: Model, text: Text, strength: float) -> None:
-    """At `strength` 1, each GEMM's input channels get one size on `text`. At 0 its columns do."""
-    sizes = _channel_sizes(model, text)
+def smooth(model: Model, text: Text, strength: float, ranks: Ranks | None = None) -> None:
+    """At `strength` 1, each GEMM's input channels get one size on `text`. At 0 their gradients do.
+
+    A block's rounding error follows its largest value, and costs what its gradients say, so the
+    best is near the middle.
+    """
+    ranks = ranks or Ranks(model.device)
+    scales = _channel_scales(model, text, strength, ranks)
     config = model.config
 
-    def balance(name: str, users: Sequence[Tensor]) -> Tensor:
-        energy = torch.cat([w.flatten(0, -2) for w in users]).square().mean(0).sqrt()
-        return _relative(sizes[name]) ** strength / _relative(energy) ** (1 - strength)
-
-    def move(scale: Tensor, maker: torch.nn.Module, users: Sequence[Tensor]) -> None:
+    def move(scale: Tensor, maker: nn.Module, users: Sequence[Tensor]) -> None:
         for parameter in maker.parameters():
-            parameter.movedim(0, -1).div_(scale)
+            local(parameter).movedim(0, -1).div_(scale[own_rows(len(scale), ranks)])
         for weight in users:
-            weight.mul_(scale)
+            local(weight).mul_(scale)
 
     for index, layer in enumerate(model.model.layers):
         prefix, attention, mlp = f"model.layers.{index}.", layer.self_attn, layer.mlp
         # Query heads that share a value head must share its scales.
-        by_head = (config.num_kv_heads, -1, config.head_dim)
-        scale = balance(prefix + "self_attn.attention", [attention.o_proj.weight])
-        shared = scale.view(by_head).log().mean(1, keepdim=True).exp()
+        by_head = (config.num_kv_heads, config.num_heads // config.num_kv_heads, config.head_dim)
+        scale = scales[prefix + "self_attn.o_proj.weight"].view(by_head)
+        shared = scale.log().mean(1, keepdim=True).exp()
         move(shared.flatten(), attention.v_proj, [])
-        attention.o_proj.weight.unflatten(1, by_head).mul_(shared)
+        local(attention.o_proj.weight).unflatten(1, by_head).mul_(shared)
         users = [getattr(attention, f"{part}_proj").weight for part in "qkv"]
-        move(balance(prefix + "input_layernorm", users), layer.input_layernorm, users)
+        move(scales[prefix + "self_attn.q_proj.weight"], layer.input_layernorm, users)
 
         if index in config.sparse_layers:
+            scale = scales[prefix + "mlp.experts.gate_up_proj"]
             users = [mlp.gate.weight, mlp.experts.gate_up_proj]
         else:
-            users = [mlp.down_proj.weight]
-            move(balance(prefix + "mlp.swiglu", users), mlp.up_proj, users)
+            move(scales[prefix + "mlp.down_proj.weight"], mlp.up_proj, [mlp.down_proj.weight])
+            scale = scales[prefix + "mlp.gate_proj.weight"]
             users = [mlp.gate_proj.weight, mlp.up_proj.weight]
-        scale = balance(prefix + "post_attention_layernorm", users)
         move(scale, layer.post_attention_layernorm, users)
+    model.rounding = {}  # Its tables were for the old inputs.
     model.sync()
 
 
-def _channel_sizes(model: Model, text: Text) -> dict[str, Tensor]:
-    """The RMS of each GEMM input's channels. Each token counts alike, however large its values."""
-    store = model.packed()
-    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=model.device))
-    for batch in text.batches(1024):
-        store.set_tracing(True)
-        try:
-            model.log_probs(*batch)
-        finally:
-            steps = store.set_tracing(False)
-        for name, rows in steps:
-            if name.endswith(_INPUTS):
-                sums[name] = sums[name] + torch.nn.functional.normalize(rows.float()).square().sum(
-                    0
-                )
-    return {name: total.sqrt() for name, total in sums.items()}
+def _channel_scales(model: Model, text: Text, strength: float, ranks: Ranks) -> dict[str, Tensor]:
+    """A token's values count by the size of its gradients, and its gradients by its values."""
+    sums: dict[str, Tensor] = {}
+    for weight, values, gradients in gemm_inputs(model, text, ranks):
+        x, g = values.square(), gradients.square()
+        sums[weight] = sums.get(weight, 0) + torch.stack([g.sum(1) @ x, x.sum(1) @ g])
+    own = {
+        weight: _relative(x.sqrt()) ** strength / _relative(g.sqrt()) ** (1 - strength)
+        for weight, (x, g) in sums.items()
+    }
+    return of_all_ranks(own, ranks)
 
 
 def _relative(sizes: Tensor) -> Tensor:

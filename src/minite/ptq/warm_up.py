@@ -1,36 +1,153 @@
-"""`minite distill`: smooths a model and distils it from its BF16 self, as a start for RL."""
+"""The warm start: a model that is close to its BF16 self under a recipe, as a start for RL.
 
+`minite distill` makes one alone, and `minite train warm_start.steps=N` inside a run.
+"""
+
+import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
+from minite._native import resolve_device
 from minite.checkpoint.export import check_target
 from minite.data.examples import DataOptions
+from minite.distributed.launch import model_class
+from minite.distributed.ranks import Ranks
 from minite.model import Model
-from minite.model.divergence import divergence, logits_of
-from minite.ptq.corpus import own_answers
-from minite.ptq.distillation import distill
+from minite.model.divergence import Text, divergence, logits_of
+from minite.ptq.corpus import Corpus
+from minite.ptq.distillation import Distiller
+from minite.ptq.rounding import fit_rounding
 from minite.ptq.smoothing import smooth
+from minite.ptq.sparing import spare
 from minite.quant.recipe import Recipe
-from minite.support.atomic import replacing
+from minite.runs.checkpoints import Saved, numbered
+from minite.runs.model_state import load_model_state, moments_of, save_model_state
+from minite.runs.shared_folder import replacing_together
+from minite.support.atomic import discard
 from minite.support.errors import InputError
+from minite.support.options import section, setting
+
+RECIPE_FILE = "recipe.json"
+"""In the new model's folder: the recipe that it is made for, with the spared layers."""
+
+# Batches of the corpus: one to measure on, two to survey, and the rest to learn from.
+_FIRST_STEP_BATCH = 3
+_SAMPLED_AT_ONCE = {"cpu": 64, "cuda": 2048}
+
+Report = Callable[[int, float], object]
+"""Takes each step's number and KL."""
 
 
-@dataclass(frozen=True)
+@section("warm_start")
 class WarmUp:
-    steps: int = 100
-    lr: float = 2e-5
-    prompts: int = 16
-    max_new_tokens: int = 256
-    smoothing: float | None = 0.4
-    seed: int = 0
+    steps: int = setting(100, "Distillation steps", ge=0)
+    lr: float = setting(2e-5, "Their highest rate", gt=0, lt=math.inf)
+    prompts: int = setting(16, "Answers in each", ge=1, le=2**16)
+    max_new_tokens: int = setting(256, "The longest of those answers", ge=1)
+    smoothing: float | None = setting(0.4, "Strength of smoothing. Null is off", ge=0, le=1)
+    seed: int = setting(0, "For the prompts' order and the answers", ge=0, le=2**32 - 1)
+    rounding: bool = setting(True, "Round weights for the error in their layer's output")
+    spare: float = setting(0.0, "The share of the linear layers' FLOPs to spare", ge=0, le=1)
+    fallback: Literal["bf16", "fp8"] = setting("bf16", "The precision of spared layers")
+    save_every: int = setting(250, "Steps between checkpoints. 0 is never", ge=0)
 
-    def __post_init__(self) -> None:
-        if not 0 < self.lr < math.inf:
-            raise InputError(f"the learning rate must be positive, got {self.lr}")
-        if self.smoothing is not None and not 0 <= self.smoothing <= 1:
-            raise InputError(f"the smoothing strength must be from 0 to 1, got {self.smoothing}")
+
+@dataclass
+class WarmStart:
+    """All of `ranks` run it together.
+
+    Attributes:
+        checkpoints: a folder from which to go on after a stop. It is deleted at the end.
+    """
+
+    options: WarmUp
+    ranks: Ranks
+    micro_batch_tokens: int = 2048
+    recompute: bool = False
+    checkpoints: Path | None = None
+    report: Report = field(default=lambda step, kl: None)
+
+    def run(self, source: Path, out: Path, data: DataOptions, recipe: Recipe) -> dict[str, float]:
+        """Writes the model to `out`. Returns its KL before and after, on unseen answers."""
+        options, ranks = self.options, self.ranks
+        check_quantises(recipe)
+        teacher = Model.from_pretrained(source, "bf16", ranks.device, masters=False)
+        corpus = Corpus(teacher, data, options.max_new_tokens, options.seed)
+        student = model_class(ranks).from_pretrained(source, recipe, ranks.device, masters=True)
+        first = corpus.at(list(range(_FIRST_STEP_BATCH * options.prompts)))
+        held_out = Text(*(part[: options.prompts] for part in first))
+        sample = Text(*(part[options.prompts :] for part in first))
+
+        def measure() -> float:
+            return divergence(logits_of(teacher, held_out), logits_of(student, held_out))
+
+        _calibrate(student, sample)
+        before = measure()
+        distiller = Distiller(
+            student, teacher, options.steps, options.lr, ranks, self.micro_batch_tokens
+        )
+        if not self._restore(student, distiller):
+            self._prepare(student, sample)
+        student.recompute = self.recompute
+        self._distil(student, distiller, corpus)
+        del distiller  # Saving needs the memory of its optimiser.
+        self._write(student, out)
+        return {"kl_before": before, "kl_after": measure()}
+
+    def _prepare(self, student: Model, text: Text) -> None:
+        options, ranks = self.options, self.ranks
+        if options.smoothing is not None:
+            smooth(student, text, options.smoothing, ranks)
+            _calibrate(student, text)
+        if options.spare:
+            student.recipe = spare(student, text, options.spare, options.fallback, ranks)
+            student.sync()
+            _calibrate(student, text)
+        if options.rounding:
+            fit_rounding(student, text, ranks)
+
+    def _distil(self, student: Model, distiller: Distiller, corpus: Corpus) -> None:
+        options, done = self.options, distiller.optimizer.num_updates
+        numbers = range(_FIRST_STEP_BATCH + done, _FIRST_STEP_BATCH + options.steps)
+        at_once = _SAMPLED_AT_ONCE[student.device.type]
+        batches = corpus.batches(numbers, options.prompts, at_once, self.ranks)
+        for step, text in enumerate(batches, done + 1):
+            self.report(step, distiller.step(text))
+            if options.save_every and step % options.save_every == 0 and step < options.steps:
+                self._save(student, distiller)
+
+    def _save(self, student: Model, distiller: Distiller) -> None:
+        if self.checkpoints is None:
+            return
+        step, ranks = distiller.optimizer.num_updates, self.ranks
+        values = {"step": step, "recipe": student.recipe.to_dict(), "scales": student.input_amax}
+        moments = moments_of(student, distiller.optimizer, ranks)
+        save_model_state(self.checkpoints / f"step-{step:06d}", student, moments, values, ranks)
+        for old in numbered(self.checkpoints)[:-1] if ranks.leads else []:
+            discard(old)
+
+    def _restore(self, student: Model, distiller: Distiller) -> bool:
+        if not (found := self.checkpoints and numbered(self.checkpoints)):
+            return False
+        saved, ranks = Saved(found[-1]), self.ranks
+        saved.verify(ranks)
+        distiller.optimizer.num_updates = saved.values["step"]
+        student.recipe = saved.values["recipe"]
+        load_model_state(saved, student, moments_of(student, distiller.optimizer, ranks), ranks)
+        student.sync()
+        student.input_amax = saved.values["scales"]
+        return True
+
+    def _write(self, student: Model, out: Path) -> None:
+        with replacing_together(out.resolve(), self.ranks) as draft:
+            student.save_pretrained(draft)
+            if self.ranks.leads:
+                (draft / RECIPE_FILE).write_text(json.dumps(student.recipe.to_dict(), indent=2))
+        if self.ranks.leads and self.checkpoints and self.checkpoints.exists():
+            discard(self.checkpoints)
 
 
 def warm_up(
@@ -42,32 +159,20 @@ def warm_up(
     device: str,
     *,
     overwrite: bool = False,
-    report: Callable[[int, float], object] = lambda step, kl: None,
+    report: Report = lambda step, kl: None,
 ) -> dict[str, float]:
-    """Writes the new model to `out`. Returns its KL before and after, on answers not trained on."""
+    """`WarmStart.run` in one process, for a folder that the user names."""
+    check_target(out, folder, overwrite)
+    ranks = Ranks(resolve_device(device))
+    tokens = 8192 if ranks.device.type == "cuda" else 2048
+    return WarmStart(options, ranks, tokens, report=report).run(folder, out, data, recipe)
+
+
+def check_quantises(recipe: Recipe) -> None:
     if recipe.weights == "bf16" and not recipe.overrides:
         raise InputError(f"the recipe {recipe} quantises nothing, so there is nothing to distil")
-    check_target(out, folder, overwrite)
-    teacher = Model.from_pretrained(folder, "bf16", device, masters=True)
-    batches = own_answers(teacher, data, options.prompts, options.max_new_tokens, options.seed)
-    held_out, sample = next(batches), next(batches)
-    student = Model.from_pretrained(folder, recipe, device)
 
-    def measure() -> float:
-        return divergence(logits_of(teacher, held_out), logits_of(student, held_out))
 
-    def calibrate() -> None:
-        if student.needs_calibration or student.input_amax:
-            student.calibrate(sample.sequences())
-
-    calibrate()
-    before = measure()
-    if options.smoothing is not None:
-        smooth(student, sample, options.smoothing)
-        calibrate()
-    for step, kl in enumerate(distill(student, teacher, batches, options.steps, options.lr), 1):
-        report(step, kl)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out.resolve()) as draft:
-        student.save_pretrained(draft)
-    return {"kl_before": before, "kl_after": measure()}
+def _calibrate(model: Model, text: Text) -> None:
+    if model.needs_calibration or model.input_amax:
+        model.calibrate(text.sequences())

@@ -39,7 +39,7 @@ _ALONE = Ranks(torch.device("cpu"))
 
 def find_checkpoints(folder: RunFolder) -> list[Path]:
     """Oldest first."""
-    return _numbered(folder.checkpoints)
+    return numbered(folder.checkpoints)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -190,7 +190,7 @@ class _Damage(InputError):
 
     @cached_property
     def _advice(self) -> str:
-        for earlier in [path for path in _numbered(self._path.parent) if path < self._path][::-1]:
+        for earlier in [path for path in numbered(self._path.parent) if path < self._path][::-1]:
             try:
                 saved = Saved(earlier)
                 saved.verify()
@@ -201,9 +201,9 @@ class _Damage(InputError):
         return "There is no earlier whole checkpoint beside it."
 
 
-def _numbered(folder: Path) -> list[Path]:
-    numbered = [path for path in folder.glob("step-*") if path.name[5:].isdecimal()]
-    return sorted(numbered, key=lambda path: int(path.name[5:]))
+def numbered(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("step-*") if path.name[5:].isdecimal()]
+    return sorted(found, key=lambda path: int(path.name[5:]))
 
 
 def _read(file: Path, name: str) -> Tensor:

@@ -8,10 +8,9 @@ from minite.distributed.ranks import Ranks
 from minite.distributed.shards import Shard, even_borders
 from minite.model import Model
 from minite.model.files import write_config
+from minite.model.rounding import read_tables, write_tables
 from minite.optim import ClippedAdamW
 from minite.runs.checkpoints import WEIGHT, Saved, Tensors, save_checkpoint
-
-BUFFER = "buffer/"
 
 
 def save_model_state(
@@ -21,25 +20,19 @@ def save_model_state(
     values: Mapping[str, Any],
     ranks: Ranks,
 ) -> None:
-    """The masters and the buffers, with any other `tensors` and `values`. All ranks call it."""
+    """The masters and the rounding tables, with other `tensors` and `values`. All ranks call it."""
 
     def describe(folder: Path) -> None:
         write_config(folder, model.config, "float32")
+        write_tables(folder, model.rounding)
 
-    buffers = {
-        BUFFER + name: buffer for name, buffer in model.named_buffers(remove_duplicate=False)
-    }
-    save_checkpoint(target, {**_masters(model), **buffers, **tensors}, values, ranks, describe)
+    save_checkpoint(target, {**_masters(model), **tensors}, values, ranks, describe)
 
 
 def load_model_state(saved: Saved, model: Model, tensors: Tensors, ranks: Ranks) -> None:
-    """Fills the masters and `tensors`, and gives the model the saved buffers. It does not sync."""
+    """Fills the masters and `tensors`, and gives the model the saved tables. It does not sync."""
     saved.load_into({**_masters(model), **tensors}, ranks)
-    for name in saved.names:
-        if name.startswith(BUFFER):
-            owner, _, leaf = name.removeprefix(BUFFER).rpartition(".")
-            buffer = saved.read(name).to(ranks.device, copy=True)
-            model.get_submodule(owner).register_buffer(leaf, buffer)
+    model.rounding = read_tables(saved.path)
 
 
 def moments_of(model: Model, optimizer: ClippedAdamW, ranks: Ranks) -> Tensors:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from minite.checkpoint import experts
+from minite.distributed.launch import model_class
 from minite.distributed.ranks import Ranks
 from minite.engine.sampler import Sampler
 from minite.model import Model, files, parameter_shapes
@@ -34,7 +35,7 @@ class Models:
         if ranks.device.type == "cuda" and ranks.leads:
             _warn_if_too_large(config, path, ranks)
         source: dict[str, Any] = {"recipe": recipe, "device": ranks.device}
-        self.policy = _model_class(ranks).from_pretrained(path, masters=True, **source)
+        self.policy = model_class(ranks).from_pretrained(path, masters=True, **source)
         if options.replay_routing and not self.policy.config.num_experts:
             raise InputError("rollout.replay_routing needs a model with experts")
         if ranks.leads:
@@ -78,14 +79,6 @@ class Models:
             if self.sampler.model is not self.policy:
                 self.sampler.sync()
         return metrics | self._codes.changed_share() | self._ranks.take_metrics()
-
-
-def _model_class(ranks: Ranks) -> type[Model]:
-    if not ranks.joined:
-        return Model
-    from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
-
-    return ShardedModel.on(ranks)
 
 
 def _warn_if_not_exportable(model: Model) -> None:

@@ -18,29 +18,6 @@ MINITE_SIMD void load_fields(const T* source, int64_t count, Words (&fields)[Fie
   deinterleave(fields);
 }
 
-// As the scalar round_e2m1_magnitude().
-MINITE_SIMD Floats round_e2m1(Floats magnitude) {
-  const Floats limited = smaller(magnitude, splat(kE2M1Max));
-  const auto binade = as<Floats>(bits(larger(limited, splat(1.0F))) & 0x7F800000U);
-  return fma(binade, splat(-0x1p22F), fma(binade, splat(0x1p22F), limited));
-}
-
-// As BlockEncoder.
-struct GroupEncoder {
-  float first;
-  Floats second;
-
-  [[nodiscard]] MINITE_SIMD Floats operator()(Floats values) const {
-    return (values * first) * second;
-  }
-};
-
-MINITE_SIMD GroupEncoder group_encoder(Rule rule, Floats scales, OuterScale outer) {
-  const bool exact = rule == Rule::kFp8Exact;
-  const Floats inverse = 1.0F / (exact ? scales : scales * outer.decode);
-  return {exact ? outer.encode : 1.0F, smaller(abs(inverse), splat(kFloatMax))};
-}
-
 // As block_error().
 MINITE_SIMD Floats group_error(Rule rule, const BlockGroup& group, Floats scales,
                                OuterScale outer) {
@@ -70,29 +47,7 @@ MINITE_SIMD Floats tile_error(Rule rule, const BlockGroup* groups, int height, F
   do {
     errors[row] = group_error(rule, groups[row], scales, outer);
   } while (++row < height);
-  for (int half = height / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) errors[i] += errors[i + half];
-  }
-  return errors[0];
-}
-
-// The scales that fp8_exact allows step by 2^-8 below 2^-6, and by quarters of a binade from there
-// on, leaving out the last quarter.
-constexpr uint32_t kQuarter = 1U << 21;
-constexpr float kLastFirstCandidate = 40.0F;
-
-MINITE_SIMD Floats first_exact_scale(Floats base) {
-  const Floats limited = larger(smaller(base, splat(kLastFirstCandidate)), splat(0x1p-8F));
-  const Words quarters = bits(limited) & ~(kQuarter - 1);
-  const Words allowed =
-      (quarters & (3 * kQuarter)) == 3 * kQuarter ? quarters - kQuarter : quarters;
-  return limited < 0x1p-6F ? to_floats(truncate(limited * 256.0F)) * 0x1p-8F : as<Floats>(allowed);
-}
-
-MINITE_SIMD Floats next_exact_scale(Floats scales) {
-  const Words raw = bits(scales);
-  const Words next = (raw & (2 * kQuarter)) != 0U ? raw + 2 * kQuarter : raw + kQuarter;
-  return scales < 0x1p-6F ? scales + 0x1p-8F : as<Floats>(next);
+  return fold_halves(errors, height);
 }
 
 template <typename T>
@@ -130,6 +85,7 @@ class Format final : public FormatKernels {
   }
 
   void quantize(const QuantizeArgs& args, Stream /*stream*/) const override {
+    if (args.feedback.lines != nullptr) return quantize_with_feedback(args);
     const int height = args.tiles ? kBlockSize : 1;
     parallel_for(args.x.rows / height, 2 * args.x.k * height, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin * height; row < end * height; row += height) {
@@ -161,29 +117,8 @@ void load_group(const float* source, int64_t count, BlockGroup& group) {
 }
 
 Floats choose_scales(Rule rule, const BlockGroup* groups, int height, OuterScale outer) {
-  Floats largest{};
-  for (int row = 0; row < height; ++row) {
-    for (const Floats& values : groups[row].values) largest = larger(largest, abs(values));
-  }
-  if (rule == Rule::kFourOverSix) {
-    const Floats base = abs((largest / kE2M1Max) * outer.encode);
-    const Floats six = round_e4m3_magnitude(base);
-    const Floats four = round_e4m3_magnitude(base * 1.5F);
-    const Floats six_error = tile_error(rule, groups, height, six, outer);
-    return tile_error(rule, groups, height, four, outer) < six_error ? four : six;
-  }
-  const Floats base = abs(largest * (outer.encode * (1.0F / kE2M1Max)));
-  if (rule == Rule::kMax) return round_e4m3_magnitude(base);
-  Floats tried = first_exact_scale(base);
-  Floats best = tried;
-  Floats least = tile_error(rule, groups, height, tried, outer);
-  for (int i = 1; i < 3; ++i) {
-    tried = next_exact_scale(tried);
-    const Floats error = tile_error(rule, groups, height, tried, outer);
-    best = error < least ? tried : best;
-    least = error < least ? error : least;
-  }
-  return largest == 0.0F ? Floats{} : best;
+  return best_scales(rule, magnitudes(groups, height), outer,
+                     [&](Floats tried) { return tile_error(rule, groups, height, tried, outer); });
 }
 
 GroupCodes encode_group(Rule rule, const BlockGroup& group, Floats scales, OuterScale outer) {
@@ -201,12 +136,12 @@ GroupCodes encode_group(Rule rule, const BlockGroup& group, Floats scales, Outer
 }
 
 void store_group(const GroupCodes& codes, Floats scales, int64_t blocks, uint8_t* code_bytes,
-                 uint8_t* scale_bytes) {
+                 uint8_t* scale_bytes, int64_t stride) {
   const Words bytes = e4m3_bytes(scales);
   for (int64_t lane = 0; lane < std::min<int64_t>(blocks, kWidth); ++lane) {
-    write<uint32_t>(code_bytes + 8 * lane, codes.halves[0][lane]);
-    write<uint32_t>(code_bytes + 8 * lane + 4, codes.halves[1][lane]);
-    scale_bytes[lane] = bytes[lane];
+    write<uint32_t>(code_bytes + 8 * lane * stride, codes.halves[0][lane]);
+    write<uint32_t>(code_bytes + 8 * lane * stride + 4, codes.halves[1][lane]);
+    scale_bytes[lane * stride] = bytes[lane];
   }
 }
 
