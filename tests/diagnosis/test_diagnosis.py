@@ -1,5 +1,6 @@
 """`minite gap`, the alignment check, the monitor and `minite report`."""
 
+import base64
 import json
 from html.parser import HTMLParser
 
@@ -147,3 +148,23 @@ def test_the_report_loads_nothing_and_keeps_text_as_text(cli, tiny_run, tmp_path
     assert "0" in gaps and len(gaps) > 5
     status, _, errors = cli("report", tmp_path)
     assert status == 2 and "not a run's folder" in errors
+
+
+def test_the_report_of_a_run_without_a_gap_draws_what_moved(cli, tiny_run, tmp_path):
+    (tmp_path / "parts.py").write_text(
+        "def pay(prompts, completions, labels):\n"
+        "    return [{'score': sum(map(ord, c)) % 7, 'size': len(c)} for c in completions]\n"
+    )
+    settings = [*tiny_run, f"reward={tmp_path}/parts.py:pay", "kl_weight=0.1"]
+    settings += [f"eval.path={tmp_path}/prompts.jsonl", "eval.limit=2"]
+    cli("train", *settings)
+    cli("train", *settings, "steps=3", "optim.lr=1e-3")
+    assert cli("report", tmp_path / "run", "--out", tmp_path / "page.html")[0] == 0
+    page = Page((tmp_path / "page.html").read_text())
+    by_step, _by_time = (attributes["src"] for _, attributes in page.tags if "src" in attributes)
+    drawn = base64.b64decode(by_step.partition(",")[2]).decode()
+    titles = ["Validation reward", "Reward: size", "KL to", "Gradient norm", "Truncated", "rate"]
+    assert [title for title in titles if title not in drawn] == []
+    assert "|gap|" not in drawn and "gap was exactly 0" in page.text
+    assert "Clipped" not in drawn and "Clipped tokens" in page.text
+    assert "After step 2, changed optim.lr: 0.003 -> 0.001" in page.text

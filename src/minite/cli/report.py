@@ -12,8 +12,10 @@ def report(
 ) -> None:
     """Write one offline HTML page with the curves, gaps and sample answers of runs."""
     from minite.diagnosis.report import render_report
+    from minite.support.atomic import writing
 
     page = render_report(runs)
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(page, encoding="utf-8", errors="replace")
+    with writing(out):
+        out.write_text(page, encoding="utf-8", errors="replace")
     print(out)

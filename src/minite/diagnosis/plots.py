@@ -3,27 +3,19 @@
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from minite.diagnosis.panels import Curves, Panel
 from minite.runs.histogram import SIZE_EDGES, ZERO_BIN
 
-_PANELS = {
-    "reward": "Reward (dots: validation)",
-    "entropy": "Entropy (nats)",
-    "length": "Answer length (tokens)",
-    "gap_mean_abs": "Mean |gap|",
-    "gap_max_abs": "Largest |gap|",
-    "gap_asymmetry": "Asymmetry ratio",
-    "time_rollout": "Rollout (s)",
-    "time_update": "Update (s)",
-    "time_sync": "Sync (s)",
-}
+_COLUMNS = 4
+_LONGEST_TITLE = 32
 _STYLE: Any = {
     "text.parse_math": False,  # A run's name is text, dollar signs and all.
     "svg.fonttype": "none",
@@ -39,41 +31,36 @@ _STYLE: Any = {
 }
 
 
-@dataclass(frozen=True)
-class Curves:
-    name: str
-    metrics: list[dict[str, Any]]
-    evaluations: list[dict[str, Any]]
-    histogram: np.ndarray
-
-    def column(self, key: str) -> np.ndarray:
-        return np.array([line.get(key) for line in self.metrics], float)
-
-
 @matplotlib.rc_context(_STYLE)
-def draw_curves(runs: Sequence[Curves], x_key: str) -> str:
+def draw_curves(runs: Sequence[Curves], panels: Sequence[Panel], x_key: str) -> str:
     """`x_key` is "step" or "elapsed"."""
     unit, label = 1, "step"
     if x_key == "elapsed":
         longest = max(run.column(x_key)[-1] for run in runs)
         unit, label = (3600, "hours") if longest > 7200 else (60, "minutes")
-    figure = Figure(figsize=(11, 6.6), layout="constrained")
-    grid = figure.subplots(3, 3, sharex=True)
-    for axes, (key, title) in zip(grid.flat, _PANELS.items(), strict=True):
-        axes.set_title(title)
+    num_rows = -(-len(panels) // _COLUMNS)
+    figure = Figure(figsize=(11, 0.6 + 1.75 * num_rows), layout="constrained")
+    grid = [figure.add_subplot(num_rows, _COLUMNS, place + 1) for place in range(len(panels))]
+    end = max(run.column(x_key)[-1] for run in runs) / unit
+    for axes, panel in zip(grid, panels, strict=True):
+        cut = panel.title[:_LONGEST_TITLE]
+        axes.set_title(cut if cut == panel.title else f"{cut[:-1]}\u2026")
         for index, run in enumerate(runs):
-            x = run.column(x_key) / unit
-            axes.plot(x, run.column(key), color=f"C{index}", lw=1.3, marker="." * (len(x) == 1))
-            if key == "reward":
-                steps = [line["step"] for line in run.evaluations]
-                places = np.interp(steps, [0, *run.column("step")], [0, *x])
-                axes.plot(places, [line[key] for line in run.evaluations], "o", color=f"C{index}")
-        if key != "reward":
-            axes.set_ylim(bottom=-0.03 * axes.get_ylim()[1])
-    for axes in grid[-1]:
+            by_step = [0, *run.column("step")], [0, *run.column(x_key) / unit]
+            steps, values = run.points(panel)
+            dots = "." * (panel.log == "eval" or len(steps) == 1)
+            axes.plot(np.interp(steps, *by_step), values, color=f"C{index}", lw=1.3, marker=dots)
+            for place in np.interp(run.changed_at, *by_step):
+                axes.axvline(place, color=f"C{index}", lw=0.8, ls=":")
+        if not panel.key.startswith(("reward", "loss")) and axes.dataLim.ymin >= 0:
+            top = 1.05 * axes.dataLim.ymax if 0 < axes.dataLim.ymax < np.inf else 1
+            axes.set_ylim(-0.03 * top, top)
+        axes.set_xlim(-0.03 * end, 1.03 * end)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=x_key == "step"))
+        axes.yaxis.set_major_formatter("{x:g}")
+    for axes in grid[-_COLUMNS:]:
         axes.set_xlabel(label)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=x_key == "step"))
-    return _finish(figure, grid[0, 1].lines, runs)
+    return _finish(figure, [Line2D([], [], color=f"C{i}") for i in range(len(runs))], runs)
 
 
 @matplotlib.rc_context(_STYLE)

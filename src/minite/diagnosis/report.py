@@ -10,9 +10,12 @@ import jinja2
 import numpy as np
 
 from minite.diagnosis import plots
+from minite.diagnosis.panels import Curves, choose_panels
 from minite.runs.folder import RunFolder
 from minite.support.errors import InputError
 from minite.support.settings import flatten
+from minite.training.changes import alters_course, in_words
+from minite.training.health import Health
 from minite.training.monitor import Monitor
 
 _SAMPLED_STEPS = 4
@@ -21,10 +24,11 @@ _STRONGEST_COLOUR_AT = 1.0
 
 @dataclass(frozen=True)
 class _Run:
-    curves: plots.Curves
+    curves: Curves
     settings: dict[str, Any]
     samples: list[dict[str, Any]]
     warnings: list[str]
+    changes: list[str]
 
 
 def render_report(paths: Sequence[str | Path]) -> str:
@@ -41,13 +45,19 @@ def render_report(paths: Sequence[str | Path]) -> str:
     )
     environment.filters |= {"colour": _colour, "figure": _figure}
     curves = [run.curves for run in runs]
+    drawn, zero, surplus = choose_panels(curves)
+    has_gap = any(panel.key == "gap_max_abs" for panel in drawn)
     return environment.get_template("report.html.j2").render(
         runs=runs,
         settings=settings,
         differing=[key for key, row in settings.items() if row.count(row[0]) < len(row)],
-        by_step=plots.draw_curves(curves, "step"),
-        by_time=plots.draw_curves(curves, "elapsed"),
-        histogram=plots.draw_histogram(curves),
+        drawn=drawn,
+        zero=[panel for panel in zero if not panel.key.startswith("gap_")],
+        surplus=surplus,
+        gap_is_zero=any(panel.key == "gap_max_abs" for panel in zero),
+        by_step=plots.draw_curves(curves, drawn, "step"),
+        by_time=plots.draw_curves(curves, drawn, "elapsed"),
+        histogram=has_gap and plots.draw_histogram(curves),
         zip=zip,
     )
 
@@ -60,18 +70,25 @@ def _read_run(folder: RunFolder, name: str) -> _Run:
     if not metrics:
         raise InputError(f"the run in {folder.path} has not finished a step yet")
     shown = set(np.linspace(1, metrics[-1]["step"], _SAMPLED_STEPS).round())
-    monitor, histogram, samples = Monitor(), 0, []
+    monitor, health, histogram, samples = Monitor(), Health(), 0, []
     try:
         for line in folder.read("samples"):
             histogram += np.array(line["gap_histogram"])
             if line["step"] in shown:
                 samples += [{"step": line["step"], **sample} for sample in line["samples"]]
-        warnings = [f"Step {m['step']}: {text}" for m in metrics for text in monitor.observe(m)]
+        warnings = [
+            f"Step {line['step']}: {text.removesuffix('.')}"
+            for line in metrics
+            for text in monitor.observe(line) + health.observe(line)
+        ]
+        changes = list(filter(alters_course, manifest.get("changes", [])))
+        told = [f"After step {change['step']}, changed {in_words(change)}" for change in changes]
         settings = dict(flatten(manifest["config"]))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the logs in {folder.path} are damaged: {error!r}") from error
-    curves = plots.Curves(name, metrics, list(folder.read("eval")), np.asarray(histogram))
-    return _Run(curves, settings, samples, warnings)
+    changed_at = sorted({change["step"] for change in changes})
+    curves = Curves(name, metrics, list(folder.read("eval")), np.asarray(histogram), changed_at)
+    return _Run(curves, settings, samples, warnings, told)
 
 
 def _colour(gap: float | None) -> str:
