@@ -36,6 +36,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "packing": ("quant.staleness",),
     "quantization": ("quant.tensors",),
     "recipe": ("quant.recipe",),
+    "rewards.math_answers": ("rewards.maths.comparison", "rewards.maths.extraction"),
     "sampler": ("engine.sampler",),
     "tensor_statistics": ("diagnosis.tensor_statistics",),
     "training.checkpoints": ("runs.checkpoints", "training.saving"),

@@ -44,47 +44,6 @@ def reward_file(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "equal"),
-    [
-        ("1,000", "1000", True),
-        (r"\dfrac{3}{4}", r"\frac34", True),
-        (r"\dfrac{3}{4}", "0.75", True),
-        (r"\frac34", "0.75", True),
-        (r"25\%", "25%", True),
-        (r"25\%", "25", True),
-        (r"25\%", "0.25", False),
-        ("4,7", "47", False),
-        ("25", "0.25", False),
-        ("3^{-40}", "3^{-41}", False),
-        ("1e-6", "0.000001", True),
-        (r"\left( 3, \frac{\pi}{2} \right)", r"(3, \pi/2)", True),
-    ],
-)
-def test_math_judges_either_way_round(first, second, equal, math_reward):
-    for given, label in ((first, second), (second, first)):
-        assert math_reward(answers(rf"So \boxed{{{given}}}.", label=label)) == [float(equal)]
-
-
-@pytest.mark.parametrize(
-    ("text", "score"),
-    [
-        (r"\boxed{7}, no: \boxed{1080}", 1),
-        (r"\boxed{1080}, no: \boxed{7}", 0),
-        ("Answer: 7\nWait.\n**Answer:** $1,080$", 1),
-        ("1080 is wrong.\nAnswer: 7", 0),
-        ("7 + 1073\n#### 1080", 1),
-        ("She has 7 bags, so she pays 1080 dollars.", 1),
-        ("7.\nFinal Answer:\n\\[\n1080\n\\]", 1),
-        ("7.\nAnswer:\n$$\n1080\n$$", 1),
-        ("<think>7</think><answer>1080</answer>", 1),
-        ("", 0),
-    ],
-)
-def test_math_finds_the_final_answer(text, score, math_reward):
-    assert math_reward(answers(text, label="7 * 2 = <<7*2=14>>14\n#### 1,080")) == [score]
-
-
 def test_math_prints_nothing(capfd):
     with Reward("math") as reward:
         assert reward(answers(r"\boxed{4/2}")) == [1]

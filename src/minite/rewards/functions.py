@@ -114,7 +114,7 @@ def _exact(answers: list[Answer], logged: Logged) -> list[float]:
 
 def _load_math() -> Callable[[list[Answer], Logged], list[bool]]:
     try:
-        from minite.rewards.math_answers import is_correct
+        from minite.rewards.maths.comparison import is_correct
     except ImportError as error:
         raise InputError("the math reward needs math-verify: pip install math-verify") from error
     is_correct("\\frac{x}{2}", "0.5x")  # Builds the parser before any clock runs.
