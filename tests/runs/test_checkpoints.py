@@ -42,7 +42,9 @@ def test_a_checkpoint_is_a_model_and_gives_back_all_its_state(
     family, tiny_folder, tiny_chat, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(checkpoints, "_FILE_BYTES", 300_000)
-    model, other = (minite.Model.from_pretrained(tiny_folder(family)) for _ in range(2))
+    source = shutil.copytree(tiny_chat, tmp_path / "source")
+    shutil.copytree(tiny_folder(family), source, dirs_exist_ok=True)
+    model, other = (minite.Model.from_pretrained(source) for _ in range(2))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) / 100)

@@ -10,8 +10,10 @@ W4A4 = "NVFP4"
 W4A16 = "W4A16_NVFP4"
 
 _NUMBERS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
-# No `scale_dtype`: E4M3 is what NVFP4 stores anyway, and compressed-tensors 0.12 rejects the key.
 _GROUPED = _NUMBERS | {"strategy": "tensor_group", "symmetric": True}
+# compressed-tensors 0.12 rejects `scale_dtype`, so weights, whose default it is, go without. For
+# activations later versions need it, or they leave the block scales unrounded.
+_GROUPED_INPUTS = _GROUPED | {"dynamic": "local", "scale_dtype": "torch.float8_e4m3fn"}
 
 
 def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> di
         "format": "nvfp4-pack-quantized",
         "quantization_status": "compressed",
         "ignore": [layer for layer, scheme in schemes.items() if scheme is None],
-        "config_groups": _groups(schemes, _GROUPED, _GROUPED | {"dynamic": "local"}),
+        "config_groups": _groups(schemes, _GROUPED, _GROUPED_INPUTS),
     }
 
 
