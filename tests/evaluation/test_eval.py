@@ -2,12 +2,13 @@
 
 import json
 import random
+import statistics
 
 import pytest
 import torch
 
 import minite
-from minite.evaluation.intervals import accuracy_interval, interval_of_mean
+from minite.evaluation.intervals import accuracy_interval, interval_of_mean, mean_interval
 
 
 def write(path, rows):
@@ -95,6 +96,31 @@ def test_sets_count_alike_in_the_mean(evaluate, tmp_path):
     assert (result["accuracy"], result["n"]) == (0.625, 6)
 
 
+def test_students_interval_matches_its_table():
+    for count, quantile in ((2, 12.706), (4, 3.182), (11, 2.228), (101, 1.984)):
+        values = [float(i % 2) for i in range(count)]
+        half = mean_interval(values)[1] - statistics.fmean(values)
+        assert half * count**0.5 / statistics.stdev(values) == pytest.approx(quantile, rel=0.01)
+
+
+def test_only_a_share_of_right_answers_is_called_accuracy(cli, evaluate, tiny_chat, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def signed(labels): return [None if l == '2' else 2 * int(l) - 1 for l in labels]\n"
+        "def told(labels): return [{'score': s, 'acc': s == 1} for s in signed(labels)]\n"
+    )
+    rows = [{"question": "x", "answer": label} for label in (1, 0, 0, 0, 0, 0, 0, 0, 2)]
+    options = "--data", write(tmp_path / "a.jsonl", rows), "--max-new-tokens", 1, "--reward"
+    result = evaluate(*options, f"{tmp_path}/r.py:signed", "--out", tmp_path / "new/saved.jsonl")
+    assert "accuracy" not in result and (result["reward"], result["unscored"]) == (-0.75, 1)
+    assert result["interval"] == pytest.approx((-0.75 - 2.365 / 4, -0.75 + 2.365 / 4), abs=1e-3)
+    saved = map(json.loads, (tmp_path / "new/saved.jsonl").read_text().splitlines())
+    assert [line["reward"] for line in saved] == [1, *[-1] * 7, None]
+    table = cli("eval", "--model", tiny_chat, *options, f"{tmp_path}/r.py:signed")[1]
+    assert "-0.75" in table and "%" not in table and "accuracy" not in table
+    result = evaluate(*options, f"{tmp_path}/r.py:told")
+    assert (result["accuracy"], result["reward"]) == (1 / 8, -0.75)
+
+
 def test_the_published_sets_are_read_as_they_are(evaluate, shared):
     pytest.importorskip("math_verify")
     files = ["gsm8k/test.jsonl", "math500/test.jsonl", "olympiadbench/test.jsonl"]
@@ -128,6 +154,8 @@ def test_the_three_errors_stand_apart(cli, evaluate, tiny_chat, passages, tmp_pa
         (["--reward", "exact"], "found none of the columns"),
         (["--task", "lambada", "--errors", "--recipe", "bf16"], "a recipe that quantises"),
         (["--label-key", "a", "--label-key", "b"], "once for each of the 1 sets"),
+        (["--out", "."], "is not a file"),
+        (["--out", "a.jsonl", "--task", "kl"], "goes with math"),
         (["--chat-template-args", "yes"], "JSON object"),
     ],
 )

@@ -18,6 +18,7 @@ from minite.cli import (
     evaluate,
     export,
     gap,
+    generate,
     ptq,
     recipes,
     report,
@@ -40,6 +41,7 @@ app.command()(analyze.analyze)
 app.command()(report.report)
 app.command()(export.export)
 app.command()(export.verify)
+app.command()(generate.generate)
 app.command("eval")(evaluate.evaluate)
 app.command()(ptq.sensitivity)
 app.command()(ptq.distill)

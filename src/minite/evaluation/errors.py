@@ -27,8 +27,9 @@ def error_table(
     """One row for each way to run the model in `folder`. Without `exported` it makes an export.
 
     Each row's `error` is its change in accuracy from the row that it is compared with: online
-    NVFP4 from BF16, and each export from online NVFP4. `kl` is from that same row. `mismatch` is
-    the mean |gap| when the row samples and the training recipe scores.
+    NVFP4 from BF16, and each export from online NVFP4. Without an accuracy it is in mean reward.
+    `kl` is from that same row. `mismatch` is the mean |gap| when the row samples and the training
+    recipe scores.
     """
     if ModelReader(folder).layout or recipe.weights == "bf16":
         raise InputError("--errors takes a BF16 model or a run, and a recipe that quantises")
@@ -50,15 +51,16 @@ def _rows(
     texts = [one.text(exact, max(1, _KL_ITEMS // len(sets))) for one in sets]
     text = Text([p for t in texts for p in t.prompts], [r for t in texts for r in t.responses])
     workload = Workload(calibration_prompts(sets)[:_GAP_PROMPTS], max_new_tokens=_GAP_TOKENS)
-    accuracy: dict[Model, float] = {}
+    baselines: dict[Model, dict[str, Any]] = {}
 
     def row(name: str, kind: str | None, model: Model, before: Model) -> dict[str, Any]:
         scores = accuracies(model, sets)
         if model in (exact, online):
-            accuracy[model] = scores["accuracy"]
+            baselines[model] = scores
         kl = 0.0 if model is before else divergence(logits_of(before, text), logits_of(model, text))
         gap = workload.measure(model, exact if model is exact else online)
-        figures = {"error": scores["accuracy"] - accuracy[before], "kl": kl}
+        key = "accuracy" if "accuracy" in scores and "accuracy" in baselines[before] else "reward"
+        figures = {"error": scores[key] - baselines[before][key], "kl": kl}
         return {"name": name, "kind": kind, **scores, **figures, "mismatch": gap["mean_abs"]}
 
     load_export = partial(load_for, sets, exported, device=device)

@@ -17,10 +17,20 @@ _CALIBRATION_PROMPTS = 64
 def load_for(
     sets: Sequence[EvalSet], folder: Path, recipe: RecipeLike | None, device: str
 ) -> Model:
-    """A model without masters. Static scales that it lacks come from the sets' first prompts."""
+    return load_calibrated(folder, recipe, device, calibration_prompts(sets), limit=None)
+
+
+def load_calibrated(
+    folder: Path,
+    recipe: RecipeLike | None,
+    device: str,
+    prompts: Sequence[Sequence[int]],
+    limit: int | None = _CALIBRATION_PROMPTS,
+) -> Model:
+    """A model without masters. Static scales that it lacks come from the first prompts."""
     model = Model.from_pretrained(folder, recipe, device, masters=False)
     if model.needs_calibration:
-        model.calibrate(calibration_prompts(sets))
+        model.calibrate(prompts[:limit])
     return model
 
 
@@ -31,8 +41,14 @@ def calibration_prompts(sets: Sequence[EvalSet]) -> list[Sequence[int]]:
 def accuracies(model: Model, sets: Sequence[EvalSet]) -> dict[str, Any]:
     """Each set's scores under `sets`, and beside them the mean, in which each set counts alike."""
     rows = [{"name": one.name, **one.score(model)} for one in sets]
-    scores, intervals = ([row[key] for row in rows] for key in ("accuracy", "interval"))
-    return _with_mean(rows, accuracy=fmean(scores), interval=interval_of_mean(scores, intervals))
+    means: dict[str, Any] = {}
+    for key, interval in (("reward", "reward_interval"), ("accuracy", "interval")):
+        if all(key in row for row in rows):
+            values = [row[key] for row in rows]
+            means[key] = fmean(values)
+            means[interval] = interval_of_mean(values, [row[interval] for row in rows])
+    means.setdefault("interval", means.get("reward_interval"))
+    return _with_mean(rows, **means)
 
 
 def divergences(model: Model, reference: Model, sets: Sequence[EvalSet]) -> dict[str, Any]:

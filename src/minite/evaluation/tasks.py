@@ -1,7 +1,7 @@
 """Evaluation sets: maths problems, and passages whose last word is to be guessed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -9,25 +9,15 @@ import torch
 
 from minite.data.examples import DataOptions, Example, load_examples
 from minite.data.prompts import Prompts
-from minite.engine.sampler import Sampler
-from minite.evaluation.intervals import accuracy_interval
+from minite.evaluation.answering import Sampling, sample_answers
+from minite.evaluation.intervals import accuracy_interval, mean_interval
 from minite.model import Model
 from minite.model.divergence import Text, logits_of
-from minite.rewards import Answer, Reward
+from minite.rewards import Reward, Score
+from minite.rewards.scores import answer_record, pass_at_n, scored_groups, summarise
 from minite.support.errors import InputError
 
 INSTRUCTION = "Work step by step, and end with the final answer in \\boxed{}."
-
-
-@dataclass(frozen=True)
-class Sampling:
-    samples: int = 1
-    max_new_tokens: int = 1024
-    temperature: float | None = None
-    """By default 0 for one sample, and 1 for more."""
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
 
 
 class EvalSet(Protocol):
@@ -35,7 +25,7 @@ class EvalSet(Protocol):
     prompts: Sequence[Sequence[int]]
 
     def score(self, model: Model) -> dict[str, Any]:
-        """At least `accuracy`, `interval` and `n`."""
+        """At least `n`, and `accuracy` or else `reward` with its `interval`."""
 
     def text(self, reference: Model, count: int | None = None) -> Text:
         """What KL is measured on, for the first `count` items."""
@@ -55,12 +45,15 @@ class Problems:
         instruction: str = "",
     ) -> None:
         records = reward is not None and reward.needs_records
-        examples = load_examples(data, need_labels=reward is not None, keep_records=records)
+        labels = reward is not None and reward.needs_labels
+        examples = load_examples(data, need_labels=labels, keep_records=records)
         examples = [_instructed(example, instruction) for example in examples[:limit]]
         # The sampler ends an answer at the model's last position.
         self._prompts = Prompts(examples, tokenizer, data, max_positions, max_new_tokens=1)
         self._sampling, self._reward = sampling, reward
         self.name = data.title
+        self.answers: list[dict[str, Any]] = []
+        """Those that were last scored, as they are saved."""
         self.prompts: Sequence[Sequence[int]] = [
             self._prompts.encode(e) for e in self._prompts.examples
         ]
@@ -68,47 +61,33 @@ class Problems:
     def score(self, model: Model) -> dict[str, Any]:
         """pass@1: for each problem the mean over its samples, and then the mean of these."""
         assert self._reward is not None
-        k, temperature = self._sampling.samples, self._sampling.temperature
-        if temperature is None:
-            temperature = float(k > 1)
-        answers = self._answer(model, len(self.prompts), k, temperature)
-        timeouts = self._reward.num_timeouts
-        rewards = self._reward(answers)
-        means = [fmean(rewards[i : i + k]) for i in range(0, len(rewards), k)]
+        k = self._sampling.samples
+        answers = sample_answers(model, self._prompts, self.prompts, self._sampling)
+        scores = self._reward.score(answers)
+        self.answers = list(map(answer_record, answers, scores))
+        groups, figures = scored_groups(scores, k), summarise(scores)
+        if not groups:
+            raise InputError(f"the reward could score none of the answers to {self.name}")
         return {
-            "accuracy": fmean(means),
-            "interval": accuracy_interval(means, k),
-            "n": len(means),
+            **_means(groups, k),
+            **({"pass_at_n": pass_at_n(scores, k)} if k > 1 else {}),
+            "n": len(groups),
             "samples": k,
             "length": fmean(len(answer.tokens) for answer in answers),
             "truncated_share": fmean(answer.truncated for answer in answers),
-            "timeouts": self._reward.num_timeouts - timeouts,
+            "timeouts": figures.pop("reward_timeouts"),
+            "unscored": figures.pop("reward_unscored"),
+            **{key: value for key, value in figures.items() if key != "reward"},
         }
 
     def text(self, reference: Model, count: int | None = None) -> Text:
         """The reference's own answers at temperature 1, as an RL run would see them."""
-        prompts = self.prompts[:count]
-        return Text(prompts, [a.tokens for a in self._answer(reference, len(prompts), 1, 1.0)])
-
-    def _answer(self, model: Model, count: int, n: int, temperature: float) -> list[Answer]:
-        options = self._sampling
-        done = Sampler(model).generate(
+        prompts, sampling = (
             self.prompts[:count],
-            n,
-            options.max_new_tokens,
-            temperature,
-            options.top_p,
-            options.top_k,
-            options.seed,
-            stop_tokens=self._prompts.end_tokens,
+            replace(self._sampling, samples=1, temperature=1.0),
         )
-        answers = []
-        for index, one in enumerate(done):
-            truncated = one.finish_reason == "length"
-            text = self._prompts.decode(one.tokens if truncated else one.tokens[:-1])
-            example, prompt = self._prompts.examples[index // n], self.prompts[index // n]
-            answers.append(Answer(example, text, prompt, one.tokens, truncated))
-        return answers
+        answers = sample_answers(reference, self._prompts, prompts, sampling)
+        return Text(prompts, [answer.tokens for answer in answers])
 
 
 class Passages:
@@ -153,6 +132,17 @@ class Passages:
         """The whole passages."""
         pairs = list(zip(self.prompts, self._words, strict=True))[:count]
         return Text([p[:1] for p, _ in pairs], [[*p[1:], *word] for p, word in pairs])
+
+
+def _means(groups: list[list[Score]], samples: int) -> dict[str, Any]:
+    """The mean reward, and the accuracy if the rewards are 0 or 1 or come with an `acc`."""
+    rewards = [fmean(score.value or 0 for score in group) for group in groups]
+    figures = {"reward": fmean(rewards), "reward_interval": mean_interval(rewards)}
+    scores = [score for group in groups for score in group]
+    if not all(0 <= s.parts["acc"] <= 1 if "acc" in s.parts else s.value in (0, 1) for s in scores):
+        return figures | {"interval": figures["reward_interval"]}
+    hits = [fmean(s.parts.get("acc", s.value or 0) for s in group) for group in groups]
+    return {"accuracy": fmean(hits), "interval": accuracy_interval(hits, samples), **figures}
 
 
 def _instructed(example: Example, instruction: str) -> Example:

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from minite.rewards.functions import BUILT_IN
 from minite.rewards.pool import Pool, Setup
 from minite.rewards.scores import Score
 from minite.support.errors import InputError
+from minite.support.terminal import named, warn
 
 __all__ = ["BUILT_IN", "Answer", "Reward", "Score"]
 
@@ -140,11 +140,10 @@ class _Term:
     def _retry(self, answers: list[Answer]) -> list[Score]:
         """In the smallest calls that ask the function the same, so that a hang loses least."""
         is_per_answer = self.pool.traits.is_per_answer
-        print(
-            f"warning: the reward {self.name} took over {self._seconds:g} s, so it is tried on one "
+        warn(
+            f"the reward {self.name} took over {self._seconds:g} s, so it is tried on one "
             f"{'answer' if is_per_answer else 'group'} at a time. If it is only slow, raise "
-            "reward_time_limit.",
-            file=sys.stderr,
+            f"{named('reward_time_limit')}."
         )
         calls = [[answer] for answer in answers] if is_per_answer else _groups(answers)
         return [

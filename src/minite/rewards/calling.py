@@ -3,12 +3,12 @@
 import asyncio
 import functools
 import inspect
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from minite.support.errors import InputError
+from minite.support.terminal import warn
 
 Function = Callable[..., Any]
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -46,10 +46,7 @@ class Caller:
             if not failed:
                 break
             error = results[failed[0]]
-            print(
-                f"warning: the reward {self._name} raised {error!r:.200}; trying again",
-                file=sys.stderr,
-            )
+            warn(f"the reward {self._name} raised {error!r:.200}; trying again")
             time.sleep(pause)
             for index, result in zip(
                 failed, self._attempt([calls[i] for i in failed]), strict=True

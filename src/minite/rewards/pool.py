@@ -18,6 +18,7 @@ from minite.rewards.answers import Answer
 from minite.rewards.functions import Traits
 from minite.rewards.scores import Score
 from minite.support.errors import InputError
+from minite.support.terminal import named
 
 LEAST_IMPORT_SECONDS = 30.0
 # A process costs more to start than a quick function takes for a whole step.
@@ -155,7 +156,7 @@ class Pool:
         if traits is None:
             raise InputError(
                 f"importing the reward {name} took over {self._import_seconds:g} s. If it is only "
-                "slow, raise reward_time_limit."
+                f"slow, raise {named('reward_time_limit')}."
             )
         if self._traits not in (None, traits):
             raise InputError(

@@ -48,15 +48,16 @@ def pass_at_n(scores: Sequence[Score], n: int) -> float:
     return mean_of_known(any(s.is_right for s in group) for group in scored_groups(scores, n))
 
 
-def answer_record(answer: Answer, score: Score) -> dict[str, Any]:
+def answer_record(answer: Answer, score: Score | None = None) -> dict[str, Any]:
     """One line of a file of saved answers."""
-    return {
-        **({"source": answer.example.source.name} if answer.example.source.name else {}),
+    record = {
+        "source": answer.example.source.name or answer.example.source.path,
         "prompt": answer.example.prompt,
         "label": answer.example.label,
         "answer": answer.text,
-        "reward": score.value,
-        **{f"reward_{key}": value for key, value in score.parts.items()},
         "length": len(answer.tokens),
         "truncated": answer.truncated,
     }
+    if score is not None:
+        record |= {"reward": score.value} | {f"reward_{k}": v for k, v in score.parts.items()}
+    return record

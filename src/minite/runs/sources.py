@@ -26,6 +26,7 @@ class Source:
     folder: Path
     recipe: Recipe | None = None
     data: DataOptions | None = None
+    stop_tokens: tuple[int | str, ...] = ()
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> Self:
@@ -38,15 +39,16 @@ class Source:
         try:
             settings = manifest["config"]
             recipe, data = Recipe.resolve(settings["recipe"]), DataOptions(**settings["data"])
+            stops = tuple(settings.get("rollout", {}).get("stop_tokens", ()))
             start, has_ended = settings["model"]["path"], _has_ended(run, manifest)
         except (KeyError, TypeError):
             raise InputError(f"the record of the run in {run.path} is damaged") from None
         if not is_checkpoint(folder):
             if has_ended:
-                return cls(run.model, recipe, data)
+                return cls(run.model, recipe, data, stops)
             folder = last_checkpoint(run)
             print(f"the run in {run.path} has not ended: using {folder}", file=sys.stderr)
-        return cls(_as_model(Saved(folder), run, start), recipe, data)
+        return cls(_as_model(Saved(folder), run, start), recipe, data, stops)
 
     def prompts(self) -> DataOptions | None:
         """The run's data, which may have moved since, or be named relative to another folder."""
