@@ -74,6 +74,7 @@ main()
 
 def test_a_run_survives_faults_and_changes_of_world_size(tiny_run, tmp_path, cli):
     settings = [*tiny_run, "steps=5", "save_every=1", "log.samples=16"]
+    settings += [f"eval.path={tmp_path}/prompts.jsonl", "eval.every=2", "eval.keep_best=reward"]
     run, alone = tmp_path / "run", tmp_path / "alone"
     assert cli("train", *settings, f"out={alone}")[0] == 0
 
@@ -105,6 +106,7 @@ def test_a_run_survives_faults_and_changes_of_world_size(tiny_run, tmp_path, cli
     assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5]
     assert {line["gap_max_abs"] for line in metrics} == {0}
     assert metrics[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=0.01)
+    assert (run / "best/state.json").exists()
     assert {"time_idle_rank2", "tokens_rank2", "bytes_fsdp_reduce"} <= metrics[1].keys()
     assert load_file(run / "model/model.safetensors").keys() == (
         load_file(alone / "model/model.safetensors").keys()

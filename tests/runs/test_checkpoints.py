@@ -77,6 +77,16 @@ def test_damage_names_the_file_and_the_last_whole_checkpoint(name, harm, tmp_pat
         Saved(tmp_path / "step-000004").verify()
 
 
+def test_transformers_loads_a_checkpoint_of_several_files(tiny_chat, tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr(checkpoints, "_FILE_BYTES", 300_000)
+    model = minite.Model.from_pretrained(tiny_chat)
+    save_model_state(tmp_path / "saved", model, {"moment": torch.ones(2)}, {}, ALONE)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", dtype="auto")
+    torch.testing.assert_close(theirs.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_changed_value_is_damage(tmp_path):
     save_steps(tmp_path, 1)
     state = tmp_path / "step-000001/state.json"

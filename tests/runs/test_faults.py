@@ -48,7 +48,7 @@ def fill_the_disk(monkeypatch, tmp_path):
     # These write from Rust, or to a file that is open already.
     count(checkpoints, "save_file")
     count(files, "write_folder")
-    count(pytest.importorskip("tensorboardX.event_file_writer").EventsWriter, "flush")
+    count(pytest.importorskip("tensorboardX.record_writer").RecordWriter, "flush")
     yield arm
     arm(None)
 
@@ -66,11 +66,18 @@ def test_every_write_of_a_run_meets_a_full_disk(fill_the_disk, cli, tiny_run, tm
             break
         found = re.search(r"error: could not write .*/run/(\S+): File too large.*\n$", errors)
         assert status == 2 and found, errors
-        named.add(found[1])
+        named.add(found[1].partition(".out.tfevents.")[0])
         assert not list((tmp_path / "run").rglob("*.partial"))
     logs = {f"{log}.jsonl" for log in ("metrics", "samples", "eval", "eval_answers")}
     weights = "checkpoints/step-000001/model.safetensors"
-    assert named >= {"run.json", "tensorboard", "checkpoints/step-000001", weights, "model", *logs}
+    assert named >= {
+        "run.json",
+        "tensorboard/events",
+        "checkpoints/step-000001",
+        weights,
+        "model",
+        *logs,
+    }
 
 
 STUCK = """

@@ -15,6 +15,7 @@ from minite.bench.clocks import memory_bandwidth
 from minite.bench.rows import Row, compare
 from minite.model import Model, ModelConfig, files
 from minite.quant.recipe import Recipe
+from minite.runs.sources import Source
 from minite.support.errors import InputError, suggest
 from minite.support.race import Side, Trial, race
 
@@ -51,7 +52,7 @@ class Workbench:
                 raise InputError(f"unknown baseline '{name}'. {suggest(name, BASELINES)}")
         place = resolve_device(device)
         if model:
-            folder = files.find_folder(model)
+            folder = Source.find(model).folder
             return cls(place, model, files.read_config(folder), folder, **settings)
         shape = shape or ("qwen3-4b" if place.type == "cuda" else "smollm2-135m")
         return cls(place, f"{shape}, random weights", ModelConfig.named(shape), **settings)

@@ -51,7 +51,8 @@ def print_plan(
 def _read_sizes(path: str) -> Any:
     from minite.model import ModelConfig, files
     from minite.model.shapes import SHAPES
+    from minite.runs.sources import local_model
 
     if path.lower() in SHAPES and not os.path.exists(path):
         return ModelConfig.named(path)
-    return files.read_config(files.find_folder(path, weights=False))
+    return files.read_config(files.find_folder(local_model(path), weights=False))

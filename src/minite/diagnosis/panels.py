@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minite.support.terminal import printable
+
 # For each log, patterns of its keys in the order of drawing, with titles that take their groups.
 _TITLES = (
     ("metrics", "reward", "Reward"),
@@ -28,7 +30,8 @@ _TITLES = (
     ("metrics", "kl", "KL to the reference"),
     ("metrics", "teacher_kl", "KL to the teacher"),
     ("metrics", "clip_share", "Clipped tokens (share)"),
-    ("metrics", "drift_(.+)", "Later updates' drift, {}"),
+    ("metrics", "drift_mean_abs", "Drift of later updates"),
+    ("metrics", "drift_(?!mean_abs$)(.+)", "Drift: {}"),
     ("metrics", "gap_mean_abs", "Mean |gap|"),
     ("metrics", "gap_max_abs", "Largest |gap|"),
     ("metrics", "gap_asymmetry", "Asymmetry ratio"),
@@ -79,7 +82,9 @@ def choose_panels(runs: Sequence[Curves]) -> tuple[list[Panel], list[Panel], lis
     drawn, zero, surplus = [], [], []
     for log, pattern, title in _TITLES:
         matches = filter(None, (re.fullmatch(pattern, key) for key in keys[log]))
-        panels = [Panel(log, match[0], title.format(*match.groups())) for match in matches]
+        panels = [
+            Panel(log, match[0], printable(title.format(*match.groups()))) for match in matches
+        ]
         surplus += panels[MAX_OF_A_KIND:]
         for panel in panels[:MAX_OF_A_KIND]:
             is_zero = not any(run.points(panel)[1].any() for run in runs)

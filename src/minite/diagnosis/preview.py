@@ -1,7 +1,6 @@
 """What a run would make of its prompt files, found out without the model's weights."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import median_low
 from typing import Any
 
@@ -12,7 +11,7 @@ from minite.model.files import find_folder, read_config
 from minite.rewards import Answer, Reward
 from minite.rewards.answers import spellings
 from minite.rewards.scores import mean_of_known
-from minite.runs.sources import Source
+from minite.runs.sources import local_model
 from minite.training.config import TrainConfig
 from minite.training.run import open_reward
 
@@ -22,8 +21,7 @@ _LOW_LABELS_SHOWN = 5
 def preview(config: TrainConfig, num_rows: int) -> list[dict[str, Any]]:
     """A summary of each source. Lengths and rewards are those of `num_rows` evenly spaced rows."""
     path = config.model.path
-    is_local = Path(path).expanduser().is_dir()
-    folder = Source.find(path).folder if is_local else find_folder(path, weights=False)
+    folder = find_folder(local_model(path), weights=False)
     tokenizer = load_tokenizer(folder)
     limits = read_config(folder).max_positions, config.rollout.max_new_tokens
     uses: list[tuple[str, DataOptions, int | None]] = [("training", config.data, None)]

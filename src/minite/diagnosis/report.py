@@ -14,6 +14,7 @@ from minite.diagnosis.panels import Curves, choose_panels
 from minite.runs.folder import RunFolder
 from minite.support.errors import InputError
 from minite.support.settings import flatten
+from minite.support.terminal import printable
 from minite.training.changes import alters_course, in_words
 from minite.training.health import Health
 from minite.training.monitor import Monitor
@@ -35,7 +36,9 @@ def render_report(paths: Sequence[str | Path]) -> str:
     names = [Path(path).resolve().name for path in paths]
     if len(set(names)) < len(names):
         names = [str(path) for path in paths]
-    runs = [_read_run(RunFolder(path), name) for path, name in zip(paths, names, strict=True)]
+    runs = [
+        _read_run(RunFolder(path), printable(name)) for path, name in zip(paths, names, strict=True)
+    ]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     settings = {key: [run.settings.get(key) for run in runs] for key in keys}
     environment = jinja2.Environment(

@@ -60,6 +60,11 @@ class Source:
         return self.data
 
 
+def local_model(name: str) -> str | Path:
+    """The model's folder behind a local path. A name on the hub stays, and is not downloaded."""
+    return Source.find(name).folder if Path(name).expanduser().is_dir() else name
+
+
 def last_checkpoint(run: RunFolder) -> Path:
     if checkpoints := find_checkpoints(run):
         return checkpoints[-1]
@@ -87,8 +92,7 @@ def _as_model(saved: Saved, run: RunFolder, start: str | None) -> Path:
     if run.model.is_dir():
         like = run.model
     elif start:
-        is_local = Path(start).expanduser().is_dir()
-        like = Source.find(start).folder if is_local else files.find_folder(start, weights=False)
+        like = files.find_folder(local_model(start), weights=False)
     else:
         raise InputError(f"{saved.path} has no config or tokenizer: put it back in its run")
     names = [name for name in saved.names if name.startswith(WEIGHT)]

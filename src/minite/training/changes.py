@@ -56,7 +56,7 @@ def describe_run(
         [source.weight for source, _ in config.data.sources() if source.weight]
     )
     if reference:
-        names = sorted(file.name for file in reference.glob("model*.safetensors"))
+        names = sorted(f.name for f in reference.glob("*.safetensors") if not f.match("tensors-*"))
         inputs[_REFERENCE] = _hash(list(hash_files(reference, names).values()))
     return {"config": _settings(config), "data_hash": fingerprint(examples), "inputs": inputs}
 

@@ -12,7 +12,7 @@ from minite.distributed.ranks import Ranks
 from minite.rewards import Answer, Reward
 from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
-from minite.runs.sources import Source
+from minite.runs.sources import Source, local_model
 from minite.support.settings import flatten
 from minite.training.changes import describe_run
 from minite.training.config import TrainConfig
@@ -52,7 +52,7 @@ def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Run]:
 
 
 def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
-    config.recipes()
+    config.recipes()  # A wrong recipe is refused before anything slow.
     if config.log.wandb:
         require_wandb()
     reward = resources.enter_context(open_reward(config))
@@ -108,9 +108,7 @@ def _find_weights(config: TrainConfig, origin: Origin | None) -> tuple[str | Pat
     reference = Source.find(path).folder if config.kl_weight else None
     if origin and origin.saved.is_model:
         return origin.saved.path, reference
-    # A name stays a name, so that a model too large for the GPU is told so before its download.
-    is_local = Path(path).expanduser().is_dir()
-    return reference or (Source.find(path).folder if is_local else path), reference
+    return reference or local_model(path), reference
 
 
 def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:

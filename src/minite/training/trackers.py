@@ -35,25 +35,29 @@ def open_trackers(
 @contextmanager
 def tensorboard(folder: Path, first_step: int) -> Iterator[Track]:
     """Not SummaryWriter: a full disk ends its thread, and the next call then waits for ever."""
-    from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.record_writer import RecordWriter
     from tensorboardX.summary import scalar
 
+    # TensorBoard reads a folder's files in the order of their names.
+    file = folder / f"events.out.tfevents.{time.time():.6f}"
+
     def write(step: int, contents: list[dict[str, Any]]) -> None:
-        with writing(folder):
+        with writing(file):
             for content in contents:
-                events.write_event(Event(wall_time=time.time(), step=step, **content))
+                events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
             events.flush()
 
     def track(step: int, figures: dict[str, float]) -> None:
         write(step, [{"summary": scalar(k.replace("_", "/", 1), v)} for k, v in figures.items()])
 
-    with writing(folder):
+    with writing(file):
         folder.mkdir(exist_ok=True)
-        events = EventsWriter(str(folder.resolve() / "events"), f".{first_step:06d}")
+        events = RecordWriter(str(file.resolve()))
     try:
         # A new start hides what an earlier process logged after its last checkpoint.
-        write(first_step, [{"session_log": SessionLog(status=SessionLog.START)}])
+        start = SessionLog(status=SessionLog.START)
+        write(first_step, [{"file_version": "brain.Event:2"}, {"session_log": start}])
         yield track
     finally:
         with suppress(OSError):  # Every write was flushed, so this fault has been raised already.
