@@ -97,6 +97,9 @@ def distill(
     max_new_tokens: Annotated[int, Option(min=1)] = 256,
     smooth: Annotated[bool, Option(help="First move outliers into the weights.")] = True,
     strength: Annotated[float, Option(help="Of smoothing, from 0 to 1.")] = 0.4,
+    rounding: Annotated[bool, Option(help="Round weights for the error in their output.")] = True,
+    spare: Annotated[float, Option(help="The share of the linear layers' FLOPs to spare.")] = 0.0,
+    fallback: Annotated[str, Option(help="The precision of spared layers.")] = "bf16",
     seed: Annotated[int, Option(min=0, max=2**32 - 1)] = 0,
     prompt_key: PromptKey = None,
     system_prompt: str | None = None,
@@ -107,7 +110,7 @@ def distill(
 ) -> None:
     """Warm a model up for RL in NVFP4, by distilling it from its own BF16 answers."""
     from minite.data.examples import DataOptions
-    from minite.ptq.warm_up import WarmUp, warm_up
+    from minite.ptq.warm_up import RECIPE_FILE, WarmUp, warm_up
     from minite.quant.recipe import Recipe
     from minite.runs.sources import Source
 
@@ -118,7 +121,17 @@ def distill(
             data, prompt_key=prompt_key, system_prompt=system_prompt, chat_template=chat_template
         ),
         Recipe.resolve(recipe),
-        WarmUp(steps, lr, prompts, max_new_tokens, strength if smooth else None, seed),
+        WarmUp(
+            steps,
+            lr,
+            prompts,
+            max_new_tokens,
+            strength if smooth else None,
+            seed,
+            rounding,
+            spare,
+            fallback,
+        ),
         device,
         overwrite=overwrite,
         report=lambda step, kl: print(f"step {step}/{steps}  KL {kl:.4f}", file=sys.stderr),
@@ -127,4 +140,4 @@ def distill(
         print_json(figures | {"out": str(out)})
         return
     print("KL to BF16 on held-out answers: {kl_before:.4g} -> {kl_after:.4g}".format(**figures))
-    print(f"to train from it: model.path={out}")
+    print(f"to train from it: model.path={out} recipe={out / RECIPE_FILE}")

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from minite._native import resolve_device
 from minite.checkpoint.export import check_target
@@ -21,7 +20,7 @@ from minite.ptq.corpus import Corpus
 from minite.ptq.distillation import Distiller
 from minite.ptq.rounding import fit_rounding
 from minite.ptq.smoothing import smooth
-from minite.ptq.sparing import spare
+from minite.ptq.sparing import check_fallback, spare
 from minite.quant.recipe import Recipe
 from minite.runs.checkpoints import Saved, numbered
 from minite.runs.model_state import load_model_state, moments_of, save_model_state
@@ -51,8 +50,11 @@ class WarmUp:
     seed: int = setting(0, "For the prompts' order and the answers", ge=0, le=2**32 - 1)
     rounding: bool = setting(True, "Round weights for the error in their layer's output")
     spare: float = setting(0.0, "The share of the linear layers' FLOPs to spare", ge=0, le=1)
-    fallback: Literal["bf16", "fp8"] = setting("bf16", "The precision of spared layers")
+    fallback: str = setting("bf16", "The precision of spared layers")
     save_every: int = setting(250, "Steps between checkpoints. 0 is never", ge=0)
+
+    def __post_init__(self) -> None:
+        check_fallback(self.fallback)
 
 
 @dataclass
@@ -60,7 +62,7 @@ class WarmStart:
     """All of `ranks` run it together.
 
     Attributes:
-        checkpoints: a folder from which to go on after a stop. It is deleted at the end.
+        checkpoints: a folder from which to go on after a stop.
     """
 
     options: WarmUp
@@ -96,6 +98,10 @@ class WarmStart:
         del distiller  # Saving needs the memory of its optimiser.
         self._write(student, out)
         return {"kl_before": before, "kl_after": measure()}
+
+    def drop_checkpoints(self) -> None:
+        if self.checkpoints and self.checkpoints.exists():
+            discard(self.checkpoints)
 
     def _prepare(self, student: Model, text: Text) -> None:
         options, ranks = self.options, self.ranks
@@ -146,8 +152,6 @@ class WarmStart:
             student.save_pretrained(draft)
             if self.ranks.leads:
                 (draft / RECIPE_FILE).write_text(json.dumps(student.recipe.to_dict(), indent=2))
-        if self.ranks.leads and self.checkpoints and self.checkpoints.exists():
-            discard(self.checkpoints)
 
 
 def warm_up(

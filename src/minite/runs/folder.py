@@ -14,7 +14,14 @@ from minite.support.json_values import json_safe
 
 FORMAT_VERSION = 2
 LOGS = ("metrics", "eval", "eval_answers", "samples")
-_CONTENTS = ("checkpoints", "best", "model", "tensorboard", *(f"{log}.jsonl" for log in LOGS))
+_CONTENTS = (
+    "checkpoints",
+    "best",
+    "model",
+    "warm_start",
+    "tensorboard",
+    *(f"{log}.jsonl" for log in LOGS),
+)
 
 
 def read_versioned(file: Path, damage: Callable[[str], InputError] = InputError) -> dict[str, Any]:
@@ -40,6 +47,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
+        self.warm_start = self.path / "warm_start"
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
         self._manifest = self.path / "run.json"

@@ -38,7 +38,8 @@ class Source:
             return cls(_as_model(Saved(folder), run, None) if is_checkpoint(folder) else folder)
         try:
             settings = manifest["config"]
-            recipe, data = Recipe.resolve(settings["recipe"]), DataOptions(**settings["data"])
+            recipe = Recipe.resolve(manifest.get("recipe", settings["recipe"]))
+            data = DataOptions(**settings["data"])
             stops = tuple(settings.get("rollout", {}).get("stop_tokens", ()))
             start, has_ended = settings["model"]["path"], _has_ended(run, manifest)
         except (KeyError, TypeError):

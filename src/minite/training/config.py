@@ -1,5 +1,6 @@
 """Every setting of `minite train`, each with its line in the manual."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from pydantic import SkipValidation
 from minite.data.options import DataFile, DataOptions
 from minite.objective import LossOptions
 from minite.optim import OptimOptions
+from minite.ptq.warm_up import WarmUp, check_quantises
 from minite.quant.recipe import Recipe
 from minite.rewards import RETRIES
 from minite.support.errors import InputError
@@ -96,6 +98,14 @@ class LogOptions:
     wandb: str | None = setting(None, "A Weights & Biases project to log to (`pip install wandb`)")
 
 
+@section("warm_start")
+class WarmStartOptions(WarmUp):
+    steps: int = setting(0, "Distillation steps. Above 0, the run first prepares the model", ge=0)
+    lr: float = setting(1e-4, "Their highest rate", gt=0, lt=math.inf)
+    prompts: int = setting(32, "Answers in each", ge=1, le=MAX_GROUP)
+    spare: float = setting(0.1, "The share of the linear layers' FLOPs to spare", ge=0, le=1)
+
+
 @section()
 class TrainConfig:
     model: ModelOptions = setting(ModelOptions, "The model to train")
@@ -150,6 +160,7 @@ class TrainConfig:
     accept_edits: bool = setting(
         False, "Resume although the reward's code, the data or the reference weights have changed"
     )
+    warm_start: WarmStartOptions = setting(WarmStartOptions, "Preparing the model for the recipe")
 
     def __post_init__(self) -> None:
         required = {"model.path": self.model.path, "data.path": self.data.path, "out": self.out}
@@ -184,6 +195,8 @@ class TrainConfig:
     def recipes(self) -> tuple[Recipe, Recipe]:
         """The learner's and the sampler's. Changes that name no base apply to the learner's."""
         learner = Recipe.resolve(self.recipe)
+        if self.warm_start.steps:
+            check_quantises(learner)
         return learner, Recipe.resolve(self.rollout.recipe or {}, base=learner)
 
 

@@ -48,7 +48,9 @@ class Models:
         )
         self.reference = None
         if reference:
-            self.reference = Model.from_pretrained(reference, masters=False, **source)
+            # Without its warm start, the quantised model would be no model to stay close to.
+            exact = "bf16" if config.warm_start.steps else recipe
+            self.reference = Model.from_pretrained(reference, exact, ranks.device, masters=False)
         self.aligned = sampler_recipe == recipe and recipe.zero_gap
         self._ranks = ranks
         self._codes = CodeWatch(self.sampler.model)

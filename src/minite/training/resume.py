@@ -85,6 +85,9 @@ def plan_start(
         "inputs": before["inputs"] | description["inputs"],
         "changes": [change for change in before["changes"] if change["step"] <= step] + changes,
     }
+    same_recipe = before["config"]["recipe"] == manifest["config"]["recipe"]
+    kept = ("warm_start", *("recipe", "kl_to_bf16") * same_recipe)
+    manifest |= {key: before[key] for key in kept if key in before}
     start = f"{'branching' if origin.is_branch else 'resuming'} from {origin.saved.path}"
     return manifest, [start, *(f"changed {in_words(c)}, after step {step}" for c in changes)]
 

@@ -25,6 +25,7 @@ from minite.training.rollouts import Collector
 from minite.training.saving import Progress, Saver
 from minite.training.trackers import open_trackers, require_wandb
 from minite.training.validation import Validation
+from minite.training.warm_start import describe_distance, run_warm_start, with_recipe_in_force
 
 _CALIBRATION_PROMPTS = 64
 
@@ -66,6 +67,9 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     start, reference = _find_weights(config, origin)
     description = describe_run(config, examples, reward.fingerprint, reference)
     manifest, notes = plan_start(config, description, origin, ranks)
+    if config.warm_start.steps and not origin:
+        start = run_warm_start(config, start, folder, manifest, ranks)
+    config = with_recipe_in_force(config, manifest)
 
     models = Models(config, start, reference, ranks)
     tokenizer = load_tokenizer(models.policy.folder)
@@ -81,6 +85,8 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     saver = Saver(config, folder, manifest, models, learner.optimizer, ranks)
     if origin:
         saver.restore(origin.saved)
+    elif ranks.leads:
+        notes += describe_distance(models.sampler.model, prompts, manifest)
     step = saver.progress.step
 
     folder.write_manifest(manifest)
