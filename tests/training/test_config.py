@@ -107,7 +107,7 @@ def test_bad_settings_are_named(override, message):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("loss.entropy_wieght_x", None),
+        ("loss.entropy_wieght_x", "loss.entropy_weight"),
         ("loss.length_weight", None),
         ("rollout.min_p", None),
         ("rollout.min_new_tokens", None),

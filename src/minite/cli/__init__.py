@@ -35,6 +35,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(train.train)
+app.command()(train.sft)
 app.command()(data.data)
 app.command()(gap.gap)
 app.command()(analyze.analyze)

@@ -1,4 +1,4 @@
-"""`minite train`."""
+"""`minite train` and `minite sft`."""
 
 import os
 import sys
@@ -9,14 +9,11 @@ import typer
 
 from minite.cli.common import Json, print_json
 
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...")]
+Show = Annotated[bool, typer.Option("--show", help="Print every setting and stop.")]
 
-def train(
-    settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...")
-    ] = None,
-    show: Annotated[bool, typer.Option("--show", help="Print every setting and stop.")] = False,
-    as_json: Json = False,
-) -> None:
+
+def train(settings: Settings = None, show: Show = False, as_json: Json = False) -> None:
     """Train a model with GRPO. The same command again resumes the run.
 
     \b
@@ -36,8 +33,18 @@ def train(
     if as_json:
         print_json(summary)
     else:
-        print(f"{summary['steps']} steps, largest gap {summary['gap_max_abs']:g}")
+        gap = f", largest gap {summary['gap_max_abs']:g}" if config.algorithm != "sft" else ""
+        print(f"{summary['steps']} steps{gap}")
         print(f"the model is in {summary['model']}")
+
+
+def sft(settings: Settings = None, show: Show = False, as_json: Json = False) -> None:
+    """Fine-tune a model on given answers. It takes the settings of `train`, and resumes alike.
+
+    \b
+    minite sft model.path=Qwen/Qwen3-0.6B data.path=chats.jsonl epochs=2 optim.lr=1e-5 out=runs/sft
+    """
+    train([*(settings or []), "algorithm=sft"], show, as_json)
 
 
 def run_training(config: Any) -> dict[str, Any]:

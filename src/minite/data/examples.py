@@ -18,6 +18,8 @@ from minite.support.text import require_file
 
 PROMPT_KEYS = ("prompt", "question", "problem", "messages", "text", "conversations", "conversation")
 LABEL_KEYS = ("label", "reward_model.ground_truth", "final_answer", "answer", "ground_truth")
+# Where worked answers stand beside a bare result, supervised training wants the former.
+ANSWER_KEYS = ("completion", "response", "output", "solution", "answer", "label")
 # About a million tokens. Tokenising much more, only to refuse it, takes minutes.
 MAX_PROMPT_CHARS = 1 << 22
 
@@ -56,14 +58,16 @@ def load_examples(
     keep_records: bool = False,
     limit: int | None = None,
     skipped: list[Skip] | None = None,
+    as_answers: bool = False,
 ) -> list[Example]:
     """Reads and checks every file whole, and keeps the first `limit` examples of each.
 
     If a file has no labels and none are needed, each is "". Unusable rows go into `skipped`.
+    With `as_answers`, a label is the text to train on.
     """
     examples: list[Example] = []
     for source, own in options.sources():
-        reader = _Reader(source, own, need_labels, keep_records)
+        reader = (_AnswerReader if as_answers else _Reader)(source, own, need_labels, keep_records)
         examples += reader.read()[:limit]
         if skipped is not None:
             skipped += reader.skips
@@ -99,6 +103,8 @@ class _Layout(NamedTuple):
 
 
 class _Reader:
+    _usual_label_keys: Sequence[str] = LABEL_KEYS
+
     def __init__(
         self, source: DataSource, options: DataOptions, need_labels: bool, keep_records: bool
     ) -> None:
@@ -108,7 +114,7 @@ class _Reader:
         self._need_labels = need_labels
         self._keep_records = keep_records
         self._prompt_keys = [options.prompt_key] if options.prompt_key else PROMPT_KEYS
-        self._label_keys = [options.label_key] if options.label_key else LABEL_KEYS
+        self._label_keys = [options.label_key] if options.label_key else self._usual_label_keys
         self._numbers = LabelColumn(source.path, options.decimal_comma)
 
     def read(self) -> list[Example]:
@@ -169,6 +175,33 @@ class _Reader:
         nested = value if isinstance(value, list | dict) else None
         kept = record if self._keep_records else None
         return Example(prompt, label, where, kept, nested, self._source, template_arguments(record))
+
+
+class _AnswerReader(_Reader):
+    """Answers stay as they are written, and a chat's own last turn wins over a label beside it."""
+
+    _usual_label_keys = ANSWER_KEYS
+
+    def _example(self, layout: _Layout, where: str, record: dict[str, Any]) -> Example:
+        turns = _prompt(layout, record)
+        if layout.prompt_key in _TRANSCRIPT_KEYS and is_answered(turns):
+            layout = layout._replace(label_key=self._options.label_key)
+        example = super()._example(layout, where, dict(record))  # A Row has its numbers rewritten.
+        if layout.label_key is None:
+            turns = turns[-1:]
+        elif (
+            (value := example.nested_label)
+            and isinstance(value, list)
+            and isinstance(value[0], dict)
+        ):
+            turns = read_prompt(value, layout.label_key)
+        else:
+            return example
+        if isinstance(turns, str) or len(turns) > 1 or turns[0].get("tool_calls"):
+            raise UnusableRow("the answer must be text, or one message without tool calls")
+        if not (text := turns[0]["content"].strip()):
+            raise UnusableRow("the answer is empty")
+        return example._replace(label=text, nested_label=None)
 
 
 def _prompt(layout: _Layout, record: dict[str, Any]) -> str | Messages:

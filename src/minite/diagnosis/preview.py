@@ -23,7 +23,8 @@ def preview(config: TrainConfig, num_rows: int) -> list[dict[str, Any]]:
     path = config.model.path
     folder = find_folder(local_model(path), weights=False)
     tokenizer = load_tokenizer(folder)
-    limits = read_config(folder).max_positions, config.rollout.max_new_tokens
+    is_sft = config.algorithm == "sft"
+    limits = read_config(folder).max_positions, 1 if is_sft else config.rollout.max_new_tokens
     uses: list[tuple[str, DataOptions, int | None]] = [("training", config.data, None)]
     if config.eval.path:
         uses.append(("validation", config.validation_data, config.eval.limit))
@@ -33,7 +34,8 @@ def preview(config: TrainConfig, num_rows: int) -> list[dict[str, Any]]:
             skipped: list[Skip] = []
             examples = load_examples(
                 options,
-                need_labels=reward.needs_labels,
+                need_labels=is_sft or reward.needs_labels,
+                as_answers=is_sft,
                 keep_records=reward.needs_records,
                 limit=limit,
                 skipped=skipped,
@@ -58,7 +60,7 @@ def preview(config: TrainConfig, num_rows: int) -> list[dict[str, Any]]:
                     },
                     "prompt": tokenizer.decode(encoded[0]),
                     "label": chosen[0].label,
-                    "labels": _score_labels(reward, chosen, encoded),
+                    "labels": None if is_sft else _score_labels(reward, chosen, encoded),
                 }
                 summaries.append(summary)
     return summaries

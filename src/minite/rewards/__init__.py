@@ -56,7 +56,7 @@ class Reward:
         traits = [term.pool.traits for term in self._terms]
         self.num_timeouts = 0
         """How many answers so far ran into a limit."""
-        self.needs_labels = any(one in BUILT_IN for one in names)
+        self.needs_labels = any(one in BUILT_IN and one != "none" for one in names)
         self.is_built_in = all(one in BUILT_IN for one in names)
         self.needs_records = any(one.needs_records for one in traits)
         """Whether a function reads other columns than the prompt and the label."""

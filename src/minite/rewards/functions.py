@@ -21,7 +21,7 @@ from minite.rewards.scores import Score
 from minite.support.errors import InputError, suggest
 from minite.support.text import require_file
 
-BUILT_IN = ("math", "exact")
+BUILT_IN = ("math", "exact", "none")
 # Squares and weighted sums of such values stay finite.
 MAX_REWARD = 1e30
 _END_OF_TURN = re.compile(r"<\|\w+\|>\Z")
@@ -53,7 +53,7 @@ class CheckedFunction:
         self._name = name
         self._tries = f", in the last of {len(pauses) + 1} tries" if pauses else ""
         if name in BUILT_IN:
-            self._convention = Convention(_load_math() if name == "math" else _exact)
+            self._convention = Convention(_load_math() if name == "math" else _PLAIN[name])
             self.traits = Traits(False, is_per_answer=False, is_async=False, files={})
             return
         function, files = _load(name)
@@ -110,6 +110,13 @@ def _number(value: Any) -> float | None:
 
 def _exact(answers: list[Answer], logged: Logged) -> list[float]:
     return exact((), [a.text for a in answers], [a.example.full_label for a in answers])
+
+
+def _none(answers: list[Answer], logged: Logged) -> list[float]:
+    return [0.0] * len(answers)
+
+
+_PLAIN = {"exact": _exact, "none": _none}
 
 
 def _load_math() -> Callable[[list[Answer], Logged], list[bool]]:

@@ -20,7 +20,15 @@ Change = dict[str, Any]
 """`key` went `from` one value `to` another, after `step`."""
 
 # Patterns of keys. Other values for these make another experiment, and so need a branch.
-_FIXED = ("seed", "model.path", "recipe.*", "rollout.recipe.*", "warm_start.*", "data.*")
+_FIXED = (
+    "algorithm",
+    "seed",
+    "model.path",
+    "recipe.*",
+    "rollout.recipe.*",
+    "warm_start.*",
+    "data.*",
+)
 # The hash of the data covers these.
 _WHERE_THE_DATA_IS = (
     *("data.path*", "data.subset", "data.split", "data.prompt_key", "data.label_key"),

@@ -106,12 +106,19 @@ class WarmStartOptions(WarmUp):
     spare: float = setting(0.1, "The share of the linear layers' FLOPs to spare", ge=0, le=1)
 
 
+@section("teacher")
+class TeacherOptions:
+    path: PathText | None = setting(None, "A model with the same tokenizer, to guide the answers")
+    recipe: SkipValidation[dict[str, Any] | str] = setting("bf16", "The recipe that it runs in")
+    weight: float = setting(1.0, "Weight of its term beside the policy loss", gt=0)
+
+
 @section()
 class TrainConfig:
     model: ModelOptions = setting(ModelOptions, "The model to train")
     data: DataOptions = setting(DataOptions, "The prompts")
     reward: str | list[str] = setting(
-        "math", "`math`, `exact`, `file.py:function` or `package.module:function`, or a list"
+        "math", "`math`, `exact`, `file.py:function`, `package.module:function`, a list, or `none`"
     )
     reward_time_limit: float | None = setting(
         None, "Seconds for a check. By default 5 for `math`, else 60", ge=0.01, le=86400
@@ -161,6 +168,10 @@ class TrainConfig:
         False, "Resume although the reward's code, the data or the reference weights have changed"
     )
     warm_start: WarmStartOptions = setting(WarmStartOptions, "Preparing the model for the recipe")
+    algorithm: Literal["grpo", "sft"] = setting(
+        "grpo", "`sft`, which `minite sft` sets, trains on the data's own answers"
+    )
+    teacher: TeacherOptions = setting(TeacherOptions, "On-policy distillation")
 
     def __post_init__(self) -> None:
         required = {"model.path": self.model.path, "data.path": self.data.path, "out": self.out}
@@ -175,6 +186,12 @@ class TrainConfig:
             raise InputError(
                 "epochs cannot be turned into steps under rollout.dynamic_sampling, which draws "
                 "a varying number of prompts. Set steps instead."
+            )
+        if self.algorithm == "sft":
+            self._refuse_policy_settings()
+        elif self.reward in ("none", []) and not self.teacher.path:
+            raise InputError(
+                "without a reward there is nothing to learn: name one, or set teacher.path"
             )
 
     @property
@@ -198,6 +215,20 @@ class TrainConfig:
         if self.warm_start.steps:
             check_quantises(learner)
         return learner, Recipe.resolve(self.rollout.recipe or {}, base=learner)
+
+    def _refuse_policy_settings(self) -> None:
+        in_use = {
+            "loss.*": self.loss != LossOptions(),
+            "kl_weight": self.kl_weight,
+            "teacher.path": self.teacher.path,
+            "updates_per_rollout": self.updates_per_rollout > 1,
+            "rollout.recipe": self.rollout.recipe,
+            "rollout.temperature": self.rollout.temperature != 1,
+        }
+        if names := [name for name, is_set in in_use.items() if is_set]:
+            raise InputError(
+                f"sft samples nothing, so it takes no {', '.join(names)}. Remove that."
+            )
 
 
 def _at_most(what: str, value: int, limit: int) -> None:

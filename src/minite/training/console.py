@@ -18,6 +18,7 @@ _SHOWN = {
     "length": "length {:.1f}",
     "grad_norm": "grad norm {:.3g}",
     "kl": "KL {:.3g}",
+    "teacher_kl": "KL to the teacher {:.3g}",
     "gap_max_abs": "max gap {:.3g}",
     "drift_mean_abs": "drift of later updates {:.3g}",
     "validation": "validation {:.3f}",
@@ -52,6 +53,8 @@ class Display:
         self._times.append(figures["elapsed"])
         pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
         parts = [form.format(figures[key]) for key, form in _SHOWN.items() if key in figures]
+        if "reward" not in figures:  # Beside a reward, the loss says little.
+            parts.insert(0, f"loss {figures['loss']:.3f}")
         parts += [
             f"time {_clock(self._times[-1])}",
             f"left {_clock(pace * (self._num_steps - step))}",

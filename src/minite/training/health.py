@@ -30,7 +30,8 @@ class Health:
         self._last = metrics
         is_finite = metrics["grad_norm"] is not None
         self.skipped_steps = 0 if is_finite or metrics["updated"] else self.skipped_steps + 1
-        self._flat_steps = self._flat_steps + 1 if metrics.get("zero_advantage_share") == 1 else 0
+        is_flat = metrics.get("zero_advantage_share") == 1 and "teacher_kl" not in metrics
+        self._flat_steps = self._flat_steps + 1 if is_flat else 0
         warnings = []
         if not is_finite:
             warnings.append(

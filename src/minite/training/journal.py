@@ -48,6 +48,7 @@ class Journal:
         self._trackers = trackers
         self._aligned = aligned
         self._ranks = ranks
+        self._headline = "loss" if config.algorithm == "sft" else "reward"
         self._last: dict[str, Any] = {"step": 0, "elapsed": 0.0}
         self._largest_gap = 0.0
         self.evaluations = list(folder.read("eval"))
@@ -67,8 +68,10 @@ class Journal:
         self._folder.append("eval", self.evaluations[-1])
         self._track(step, {f"eval_{name}": value for name, value in figures.items()})
         for source, _ in self._config.validation_data.sources():
-            mean = figures[f"reward/{source.name}" if source.name else "reward"]
-            self.say(f"step {step}: mean reward {mean:.3f} on {source.name or source.path}")
+            mean = figures[f"{self._headline}/{source.name}" if source.name else self._headline]
+            self.say(
+                f"step {step}: mean {self._headline} {mean:.3f} on {source.name or source.path}"
+            )
 
     def record_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
         self._folder.append("eval_answers", *({"step": step, **answer} for answer in answers))
@@ -81,12 +84,16 @@ class Journal:
         gaps: Mapping[Rollout, Tensor],
     ) -> None:
         figures = experience.metrics | update
-        figures |= _zero_advantages(experience) | self._costs(experience, figures)
+        if self._config.algorithm != "sft":
+            figures |= _zero_advantages(experience)
+            self._folder.append("samples", {"step": step, **self._samples(experience, gaps)})
+        figures |= self._costs(experience, figures)
         line = json_safe({"step": step, **figures})
-        self._folder.append("samples", {"step": step, **self._samples(experience, gaps)})
         self._folder.append("metrics", line)
         self._track(step, figures)
-        latest = {"validation": self.evaluations[-1]["reward"]} if self.evaluations else {}
+        latest = (
+            {"validation": self.evaluations[-1].get(self._headline)} if self.evaluations else {}
+        )
         self.display.show_step(step, figures | {k: v for k, v in latest.items() if v is not None})
         for warning in self._absorb(line) + self._faults(figures):
             self.say(f"warning, step {step}: {warning}")
@@ -94,19 +101,19 @@ class Journal:
     def summary(self) -> dict[str, Any]:
         summary = {
             "steps": self._last["step"],
-            "reward": self._last.get("reward"),
+            self._headline: self._last.get(self._headline),
             "gap_max_abs": self._largest_gap,
             "elapsed": self._last["elapsed"],
             "model": str(self._folder.model),
         }
         if self.evaluations:
-            summary["eval_first"] = self.evaluations[0]["reward"]
-            summary["eval_last"] = self.evaluations[-1]["reward"]
+            summary["eval_first"] = self.evaluations[0].get(self._headline)
+            summary["eval_last"] = self.evaluations[-1].get(self._headline)
         return summary
 
     def _absorb(self, line: dict[str, Any]) -> list[str]:
         self._last = line
-        gap = line["gap_max_abs"]
+        gap = line.get("gap_max_abs", 0.0)
         self._largest_gap = max(self._largest_gap, math.inf if gap is None else gap)
         return self.monitor.observe(line) + self.health.observe(line)
 
@@ -121,13 +128,13 @@ class Journal:
 
     def _faults(self, figures: dict[str, float]) -> list[str]:
         faults = []
-        if self._aligned and figures["gap_max_abs"] != 0:
+        if self._aligned and figures.get("gap_max_abs", 0) != 0:
             faults.append("this recipe should have no gap. `minite gap --align` finds its source")
-        if count := figures["reward_timeouts"]:
+        if count := figures.get("reward_timeouts"):
             faults.append(f"the reward ran into its limit on {count} answers")
         if count := figures.get("reward_unscored"):
             faults.append(f"{count} answers have no reward, and were left out of the update")
-        if not figures["groups"] and self._config.rollout.dynamic_sampling:
+        if figures.get("groups") == 0 and self._config.rollout.dynamic_sampling:
             faults.append("dynamic sampling found no group whose rewards differ")
         return faults
 

@@ -1,4 +1,4 @@
-"""The models of a run: the policy, the sampler that follows it, and the KL term's reference."""
+"""The models of a run: the policy, the sampler that follows it, the KL reference and a teacher."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -17,6 +17,7 @@ from minite.support.errors import InputError
 from minite.training.codes import CodeWatch
 from minite.training.config import TrainConfig
 from minite.training.memory_plan import make_plan
+from minite.training.teacher import load_teacher
 
 
 class Models:
@@ -51,13 +52,15 @@ class Models:
             # Without its warm start, the quantised model would be no model to stay close to.
             exact = "bf16" if config.warm_start.steps else recipe
             self.reference = Model.from_pretrained(reference, exact, ranks.device, masters=False)
+        self.teacher = load_teacher(config.teacher, self.policy)
+        self.max_positions = min(m.config.max_positions for m in (self.policy, self.teacher) if m)
         self.aligned = sampler_recipe == recipe and recipe.zero_gap
         self._ranks = ranks
         self._codes = CodeWatch(self.sampler.model)
 
     def calibrate(self, sequences: Iterable[list[int]]) -> None:
         """Gives static activation scales to the models whose recipe has them."""
-        models = (self.policy, self.sampler.model, self.reference)
+        models = (self.policy, self.sampler.model, self.reference, self.teacher)
         wanting = dict.fromkeys(m for m in models if m is not None and m.needs_calibration)
         sequences = list(sequences) if wanting else []
         for model in wanting:

@@ -28,7 +28,7 @@ class Monitor:
 
     def observe(self, metrics: dict[str, Any]) -> list[str]:
         """Takes a step's metrics as they are logged. At the end of a window, returns warnings."""
-        step = {key: metrics[key] for key in _KEYS}
+        step: dict[str, Any] = {key: metrics.get(key) for key in _KEYS}
         if None in step.values():
             return []
         if len(self._early) < EARLY_WINDOWS * WINDOW_STEPS:

@@ -17,6 +17,7 @@ from minite.support.settings import flatten
 from minite.training.changes import describe_run
 from minite.training.config import TrainConfig
 from minite.training.defaults import fill_defaults
+from minite.training.given_answers import GivenAnswers
 from minite.training.journal import Journal
 from minite.training.learner import Learner
 from minite.training.models import Models
@@ -38,7 +39,7 @@ class Run:
     ranks: Ranks
     progress: Progress
     models: Models
-    collector: Collector
+    collector: Collector | GivenAnswers
     learner: Learner
     validation: Validation
     saver: Saver
@@ -56,7 +57,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     config.recipes()  # A wrong recipe is refused before anything slow.
     if config.log.wandb:
         require_wandb()
-    reward = resources.enter_context(open_reward(config))
+    reward = None if config.algorithm == "sft" else resources.enter_context(open_reward(config))
     examples, held_out = _load_data(config, reward)
 
     folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
@@ -65,7 +66,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     origin = find_origin(config, folder)
     config = fill_defaults(config, origin.manifest if origin else None, len(examples))
     start, reference = _find_weights(config, origin)
-    description = describe_run(config, examples, reward.fingerprint, reference)
+    description = describe_run(config, examples, reward.fingerprint if reward else {}, reference)
     manifest, notes = plan_start(config, description, origin, ranks)
     if config.warm_start.steps and not origin:
         start = run_warm_start(config, start, folder, manifest, ranks)
@@ -73,12 +74,16 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
 
     models = Models(config, start, reference, ranks)
     tokenizer = load_tokenizer(models.policy.folder)
-    limits = models.policy.config.max_positions, config.rollout.max_new_tokens
+    limits = models.max_positions, config.rollout.max_new_tokens if reward else 1
     prompts = Prompts(examples, tokenizer, config.data, *limits)
     held_out_prompts = (
         Prompts(held_out, tokenizer, config.validation_data, *limits) if held_out else None
     )
-    collector = Collector(config, models.sampler, prompts, reward, ranks)
+    collector = (
+        Collector(config, models.sampler, prompts, reward, ranks)
+        if reward
+        else GivenAnswers(config, models.policy, tokenizer, prompts, ranks)
+    )
     learner = _make_learner(config, models, ranks)
 
     models.calibrate(map(prompts.encode, prompts.examples[:_CALIBRATION_PROMPTS]))
@@ -123,7 +128,7 @@ def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
     return Learner(
         models.policy,
         replace(config.optim, total_steps=total_steps),
-        replace(config.loss, fixed_length=fixed_length),
+        None if config.algorithm == "sft" else replace(config.loss, fixed_length=fixed_length),
         micro_batch_tokens=config.micro_batch_tokens,
         temperature=config.rollout.temperature,
         aligned=models.aligned,
@@ -131,13 +136,16 @@ def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
         later_updates=config.later_updates or "ratio",
         reference=models.reference,
         kl_weight=config.kl_weight,
+        teacher=models.teacher,
+        teacher_weight=config.teacher.weight,
+        supervised=config.algorithm == "sft",
         ranks=ranks,
     )
 
 
 def open_reward(config: TrainConfig) -> Reward:
     return Reward(
-        config.reward,
+        config.reward or "none",  # The settings read that word as an empty list.
         config.reward_time_limit,
         {key.replace(".", "_"): value for key, value in flatten(asdict(config))},
         weights=config.reward_weights,
@@ -146,14 +154,13 @@ def open_reward(config: TrainConfig) -> Reward:
     )
 
 
-def _load_data(config: TrainConfig, reward: Reward) -> tuple[list[Example], list[Example]]:
+def _load_data(config: TrainConfig, reward: Reward | None) -> tuple[list[Example], list[Example]]:
     """The training and the validation examples. One group's worth tries the reward out."""
-    needs: dict[str, Any] = {
-        "need_labels": reward.needs_labels,
-        "keep_records": reward.needs_records,
-    }
+    needs: dict[str, Any] = {"need_labels": True, "as_answers": True}
+    if reward:
+        needs = {"need_labels": reward.needs_labels, "keep_records": reward.needs_records}
     examples = load_examples(config.data, **needs)
-    if not reward.is_built_in:
+    if reward and not reward.is_built_in:
         reward([Answer(examples[0], examples[0].label or "0", [0], [0])] * config.rollout.n)
     if not config.eval.path:
         return examples, []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from minite.data.prompts import Prompts
 from minite.support.errors import InputError, suggest
 from minite.training.config import TrainConfig
+from minite.training.given_answers import GivenAnswers
 from minite.training.journal import Journal
 from minite.training.rollouts import Collector
 
@@ -13,7 +14,7 @@ from minite.training.rollouts import Collector
 class Validation:
     config: TrainConfig
     held_out: Prompts | None
-    collector: Collector
+    collector: Collector | GivenAnswers
     journal: Journal
 
     def run_if_due(self, step: int) -> None:
