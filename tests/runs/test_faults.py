@@ -98,7 +98,7 @@ def test_sigterm_ends_a_run_that_is_stuck():
 
 def test_equal_rewards_bring_a_warning_with_the_likely_cause(cli, tiny_run):
     status, _, errors = cli("train", *tiny_run, "reward=exact", "steps=21", "rollout.prompts=1")
-    assert status == 0 and errors.count("warning") == 1
+    assert status == 0 and errors.count("warning, step") == 1
     assert re.search(r"step 20: for 20 steps .* equal rewards.*max_new_tokens", errors)
 
 

@@ -35,6 +35,7 @@ def test_commands_take_a_stopped_run_or_a_checkpoint(stopped, cli, tiny_run, tmp
     commands = [
         ["gap", "--model", stopped, "--sampler-model", last, *data],
         ["eval", "--model", first, *data, "--reward", "exact"],
+        ["generate", "--model", stopped, "--prompt", "1+1=", "--max-new-tokens", 2],
         ["export", stopped, "--out", tmp_path / "export"],
         ["verify", tmp_path / "export", "--against", last],
         ["distill", "--model", stopped, *data, "--steps", 1, "--out", tmp_path / "distilled"],

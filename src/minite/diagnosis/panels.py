@@ -79,7 +79,9 @@ def choose_panels(runs: Sequence[Curves]) -> tuple[list[Panel], list[Panel], lis
     }
     if "reward" in keys["metrics"]:  # A policy loss says little: with equal lengths it is 0.
         keys["metrics"].pop("loss", None)
-    drawn, zero, surplus = [], [], []
+    drawn: list[Panel] = []
+    zero: list[Panel] = []
+    surplus: list[Panel] = []
     for log, pattern, title in _TITLES:
         matches = filter(None, (re.fullmatch(pattern, key) for key in keys[log]))
         panels = [

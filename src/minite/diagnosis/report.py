@@ -11,11 +11,11 @@ import numpy as np
 
 from minite.diagnosis import plots
 from minite.diagnosis.panels import Curves, choose_panels
+from minite.runs.changes import alters_course, in_words
 from minite.runs.folder import RunFolder
 from minite.support.errors import InputError
 from minite.support.settings import flatten
 from minite.support.terminal import printable
-from minite.training.changes import alters_course, in_words
 from minite.training.health import Health
 from minite.training.monitor import Monitor
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from minite.training.changes import Record
+from minite.runs.changes import Record
 from minite.training.config import TrainConfig
 
 

@@ -4,19 +4,13 @@ import uuid
 from dataclasses import dataclass
 
 from minite.distributed.ranks import Ranks
+from minite.runs.changes import Record, alters_course, check_changes, find_changes, in_words
 from minite.runs.checkpoints import Saved, find_checkpoints, is_checkpoint, run_of
 from minite.runs.folder import RunFolder
 from minite.runs.sources import last_checkpoint
 from minite.support.errors import InputError
-from minite.training.changes import (
-    Record,
-    alters_course,
-    check_changes,
-    find_changes,
-    in_words,
-    migrate,
-)
 from minite.training.config import TrainConfig
+from minite.training.record import migrate
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ def plan_start(
 
     before, step = origin.manifest, origin.saved.values["step"]
     changes = find_changes(before, manifest, step)
-    check_changes(changes, config, origin.is_branch)
+    check_changes(changes, manifest, origin.is_branch)
     idle = [in_words(c) for c in changes if alters_course(c) and step == config.steps]
     if step > config.steps or idle:
         effect = f", so this change would do nothing: {idle[0]}" if idle else ""

@@ -14,13 +14,13 @@ from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
 from minite.runs.sources import Source, local_model
 from minite.support.settings import flatten
-from minite.training.changes import describe_run
 from minite.training.config import TrainConfig
 from minite.training.defaults import fill_defaults
 from minite.training.given_answers import GivenAnswers
 from minite.training.journal import Journal
 from minite.training.learner import Learner
 from minite.training.models import Models
+from minite.training.record import describe_run
 from minite.training.resume import Origin, find_origin, plan_start
 from minite.training.rollouts import Collector
 from minite.training.saving import Progress, Saver

@@ -14,9 +14,9 @@ from minite.engine.sampler import Sampler
 from minite.model import Model, files, parameter_shapes
 from minite.model.divergence import Text, divergence, logits_of
 from minite.ptq.warm_up import RECIPE_FILE, WarmStart
+from minite.runs.changes import Record
 from minite.runs.folder import RunFolder
 from minite.support.atomic import discard, replacing
-from minite.training.changes import Record
 from minite.training.config import TrainConfig
 
 # Above this, W4A4 has learnt clearly worse than BF16. See docs/study.md.
