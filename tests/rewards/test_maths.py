@@ -47,6 +47,9 @@ f(x)=2 x ¦ 2x
 \textbf{(B)}\ 6 ¦ B ¦ \text{(B)} ¦ (B) ¦ B) 6 ¦ \text{B} ¦ \mathrm{(B)}
 \textbf{(E) }6 ¦ 6
 \text{Evelyn} ¦ Evelyn ¦ evelyn
+7 ¦ 7^{\text{th}} ¦ \color{red}{7} ¦ 7\ \mathrm{m\,s^{-1}}
+\operatorname{arctan}(1) ¦ \pi/4
+\{x \mid x>1\} ¦ x>1
 \sin 30^\circ ¦ \frac12
 \log_2 8 ¦ 3 ¦ \log_{2}(8)
 4:30 \text{ p.m.} ¦ 4:30 PM ¦ \text{4:30 p.m.}
@@ -79,6 +82,9 @@ x = 1, y = 2 ¦ x = 2, y = 1
 B ¦ (A) or (B) ¦ \text{(B), (C)} ¦ AB
 \text{east} ¦ seat ¦ \text{not east}
 f'(x) ¦ f(x)
+2 ¦ 2mg ¦ 2 abcd ¦ 2\mathrm{j} ¦ 2 \text{ to three}
+2\pi ¦ 2\pi rh
+x^2+1=0 ¦ x^2+2=0
 4:30 ¦ 2:15
 4:30 \text{ p.m.} ¦ 4:30 \text{ a.m.}
 \sqrt{x^2} ¦ x
@@ -136,6 +142,16 @@ That is 3 + 1 = 4 bags, so she pays 9 dollars. ¦ 9 ¦ 4
 So $2x = 18$ or $x = \boxed{9}$. ¦ 9
 It is \boxed{9}. We check our answer: $9 - 5 = 4$. ¦ 9 ¦ 4
 \boxed{9}. The answer is 4 more than before. ¦ 9 ¦ 4
+It is \boxed{9}. If there were 2 cats it would be \boxed{4}. ¦ 9 ¦ 4
+It is \boxed{4}. Wait. If we count both it would be \boxed{9}. ¦ 9 ¦ 4
+\boxed{\frac13} \approx \boxed{0.33} ¦ 1/3
+\boxed{7}, but it could also be 8. ¦ - ¦ 7 ¦ 8
+<answer>7</answer><answer>8</answer> ¦ - ¦ 7 ¦ 8
+Answer: 7⏎Answer: 8 ¦ - ¦ 7 ¦ 8
+So it is negative 5. ¦ - ¦ 5
+1. Eggs: \boxed{4}⏎2. Money: \boxed{9} ¦ 9 ¦ 4
+We have $a = \boxed{3}$. Then $b = \boxed{4}$. ¦ (3, 4) ¦ (4, 3)
+\boxed{\text{The answer is } 9} ¦ 9
 3 + 6 = 9 ¦ 9 ¦ 6
 7.⏎Final Answer:⏎\[⏎9⏎\] ¦ 9 ¦ 7
 7.⏎Answer:⏎$$⏎9⏎$$ ¦ 9 ¦ 7

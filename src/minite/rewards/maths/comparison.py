@@ -28,7 +28,8 @@ _INEQUALITY = re.compile(r"[<>]|\\[lg]e\b")
 def is_correct(completion: str, label: object) -> bool:
     for spelling in spellings(label):
         wanted = respell(label_answer(spelling)[:MAX_ANSWER_CHARS])
-        given = respell(final_answer(completion, len(parts(wanted))))
+        brackets, items = bracketed(wanted) or ("", [])
+        given = respell(final_answer(completion, len(items if brackets == "()" else parts(wanted))))
         if given and wanted and _same_answer(given, wanted):
             return True
     return False
@@ -46,7 +47,7 @@ def _same_answer(given: str, wanted: str) -> bool:
 def _option(text: str) -> tuple[str, str]:
     """The letter of a multiple choice, and the value that follows it."""
     option = _OPTION.fullmatch(_plain(text).strip())
-    if not option or re.search(r"\([A-J]\)|\b(?:or|and)\b|\A ?[,/&]|\A ?[A-J]\Z", option[3]):
+    if not option or re.search(r"\([A-J]\)|\bor\b|\band [A-J]\b|\A ?[,/&]|\A ?[A-J]\Z", option[3]):
         return "", ""
     is_algebra = option[3] and (option[1] or "").islower()
     return ("", "") if is_algebra else ((option[1] or option[2]).upper(), option[3].strip())
@@ -54,6 +55,8 @@ def _option(text: str) -> tuple[str, str]:
 
 def _same_parts(given: str, wanted: str) -> bool:
     ours, theirs = parts(given), parts(wanted)
+    if len(ours) > len(theirs) > 1:  # The parts, and then all of them again.
+        ours = list(dict.fromkeys(ours))
     if len(ours) == len(theirs):
         return _match_up(ours, theirs)
     if len(theirs) == 1 and all(_same(part, theirs[0]) for part in ours):

@@ -72,6 +72,9 @@ def _are_equal(given: Any, wanted: Any) -> bool:
         exact = [first, second]
     elif isinstance(given, sympy.Equality) != isinstance(wanted, sympy.Equality):
         return False  # math-verify would take an equation for its right side.
+    elif isinstance(wanted, sympy.Equality) and not sympy.solve(exact[1]):
+        # To math-verify, all equations without a real solution are the same.
+        return _verify(*(side.lhs - side.rhs for side in exact))
     return _verify(*exact)
 
 

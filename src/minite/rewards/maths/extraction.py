@@ -42,15 +42,22 @@ _CONCLUSION = re.compile(
 _ADDITION = re.compile(
     r"\A\W*(?:or|and|alternatively|maybe|perhaps|possibly)\b|\b(?:also|another|the other)\b", re.I
 )
+_ASIDE = re.compile(
+    r"(?:\b(?:(?:If|Had|Note)\b[^.\n]*\bwould|For (?:example|instance)|common mistake)\b[^.\n]*"
+    r"|\A[\s$]*(?:\\approx|\u2248)[\s$]*)\Z"
+)
 _NAME = re.compile(r"(?<![\w\\^+-])([A-Za-z](?:_\w)?) ?= ?\Z")
 _VALUE = r"-?(?:\d+(?:[.,/]\d+)*|\\d?frac\{\d+\}\{\d+\})"
 _OR_AFTER = re.compile(
-    r"[\s$\\)\],(]*(?:text\{ ?)?or[\s}]+(?:(?:maybe|perhaps|possibly) )?[$\\( ]*?(?:\w ?= ?)?"
+    r"[\s$\\)\],.(]*(?:text\{ ?)?(?:[Oo]r[\s}]+(?:maybe |perhaps |possibly )?"
+    r"|(?:(?:[Bb]ut|[Oo]r|though) )?[Ii]t (?:could|might) (?:also )?be )[$\\( ]*?(?:\w ?= ?)?"
     rf"({_VALUE}|more|less|fewer)(?:\$|\\\))?(?:[.,;)?]?(?:\n|\Z)|[.,;)?] )"
 )
 # `2x = 4 or x = 2` is a step of the solution, and no hedge.
 _STEP = re.compile(r"(?:[\w^]\w|[-+] ?\w|[\d)}]) ?= ?\Z")
-_CHECK = re.compile(r"\b(?:check|verify|confirm|test)\w* (?:the|our|my|this)? ?\Z", re.I)
+_CHECK = re.compile(
+    r"\b(?:(?:check|verify|confirm|test)(?:ing)?|of|for) (?:the |our |my |this )?\Z", re.I
+)
 _OR_BEFORE = re.compile(rf"(?<![\w^{{/.,])({_VALUE})(?:\$|\\\))? or [$\\( ]*(?:\w ?= ?)?\Z")
 
 
@@ -81,6 +88,8 @@ def _stated(text: str, num_parts: int) -> str | None:
     statements = _statements(text)
     if not statements:
         return None
+    while len(statements) > 1 and _is_aside(text[statements[-2].stop : statements[-1].start]):
+        statements.pop()
     last = statements[-1]
     if withdrawn := _WITHDRAWN.match(text[last.stop : last.stop + _MAX_GAP_CHARS]):
         return _unmarked(text[last.stop + withdrawn.end() :])
@@ -92,7 +101,7 @@ def _stated(text: str, num_parts: int) -> str | None:
         is_wanted = len({part.answer for part in parts}) < num_parts and "," not in last.answer
         if _CORRECTION.search(gap) or not earlier.answer:
             break
-        if not (_joins(gap, earlier.is_box and parts[-1].is_box) or is_wanted):
+        if not (_joins(gap, earlier, parts[-1]) or is_wanted):
             break
         parts.append(earlier)
     parts.reverse()
@@ -107,15 +116,23 @@ def _stated(text: str, num_parts: int) -> str | None:
     return (" or " if is_choice else ", ").join(answers if len(answers) == num_parts else distinct)
 
 
-def _joins(gap: str, are_boxes: bool) -> bool:
+def _is_aside(gap: str) -> bool:
+    """Whether the statement after `gap` only rounds the one before, or speaks of another case."""
+    aside = _ASIDE.search(gap[-_MAX_GAP_CHARS:])
+    return bool(aside) and not _CORRECTION.search(gap.replace("common mistake", ""))
+
+
+def _joins(gap: str, first: _Statement, second: _Statement) -> bool:
     """Whether the statements on either side of `gap` are parts of one answer, or a hedge."""
     if len(gap) > _MAX_GAP_CHARS or _CONCLUSION.search(gap):
         return False
-    if _ADDITION.search(gap):
+    if _ADDITION.search(gap) or (first.is_box == second.is_box and not sentences.has_words(gap)):
         return True
-    is_listed = _BULLET.match(gap.rpartition("\n")[2]) and gap.count("\n") <= 2
+    # A list with numbers is one of steps.
+    bullet = _BULLET.match(gap.rpartition("\n")[2])
+    is_listed = bullet and not re.search(r"\d", bullet[0]) and gap.count("\n") <= 2
     is_one_sentence = not re.search(r"[.?!]\s|\n", gap)
-    return are_boxes and bool(is_listed or is_one_sentence or not sentences.has_words(gap))
+    return first.is_box and second.is_box and bool(is_listed or is_one_sentence)
 
 
 def _named(text: str, part: _Statement) -> str:

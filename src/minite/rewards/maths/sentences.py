@@ -22,7 +22,7 @@ _IS_MATHS = re.compile(r"[\d\\$=<>\u00bc-\u00be\u03c0\u221e]|\([A-J]\)|\A\W*[B-H
 _EDGE = r"(?:[\s,;:=*.?\uff0c\uff1a]|\band\b|\bor\b)"
 _QUALIFIED = re.compile(
     r"(?:\bnot|n't|\bnever|\bthan|\bat least|\bat most|\bup to|\bexcept|\bbetween|\bminus"
-    r"|\b(?:root|half|twice|square) of)(?: be| equal to)?\W*\Z",
+    r"|\bnegative|\b(?:root|half|twice|square) of)(?: be| equal to)?\W*\Z",
     re.I,
 )
 _DOUBT = re.compile(

@@ -14,21 +14,25 @@ _SYMBOL_OF = {name: symbol for symbol, names in _NAMES.items() for name in names
 # Outside \text{}, any other short run of letters is a product of variables.
 _SHORT = "cm|mm|km|kg|mg|ml|mL|ft|yd|mi|lbs?|oz|mph|min|sec|hrs?|deg|rad|sq|Hz|[ap]\\.m\\.?|[AP]M"
 _LETTERS = "[mgshlLKNJWVACFT]|in|[ap]m|eV|Pa|[kMG][A-Zg]|[nmu\u03bc][msA-Z]"
+_ORDINAL = "st|nd|rd|th"
 # These change the value, or take it back.
 _NOT_UNITS = re.compile(
     r"\b(?:or|not|no|than|least|most|maybe|perhaps|possibly|probably|wrong|incorrect"
     r"|if|unless|except|plus|minus|negative|squared|cubed|factorial|root|pi|half|halves|thirds?"
-    r"|fourths?|fifths?|tenths?|hundredths?|hundreds|thousands|millions)\b",
+    r"|fourths?|fifths?|tenths?|hundredths?|hundreds|thousands|millions"
+    r"|two|three|four|five|six|seven|eight|nine|ten|abcd?|xyzw?)\b",
     re.I,
 )
 _POWER = r"(?: ?\^\{-?\d\})?"
-_TEXT = rf"\\text\{{ ?(?:[^\W\d][^{{}}\d]{{2,}}|{_SHORT}|{_LETTERS}) ?(?:\^\{{\d\}} ?)?\}}"
-_WORD = r"(?<= )[A-Za-z][a-z]{3,}\b|(?<=[a-z] )[a-z]{2,3}\b"
-_BARE = rf"(?<![\\a-zA-Z])(?:{_SHORT}|m/s)(?![a-zA-Z])|{_WORD}"
-_ONE = rf"(?>(?:{_TEXT}|{_BARE}|\u00b0(?: ?[CF]\b)?|%){_POWER})"
-_TRAILING = re.compile(
-    rf"{_ONE}(?:(?: ?(?:/|\\cdot) ?| )?(?:{_ONE}|(?<=/)[hs]\b{_POWER})){{0,5}} ?\Z"
+_INNER = rf"[^\W\d](?:[^{{}}\d^]{_POWER}){{2,}}|{_SHORT}|{_LETTERS}|{_ORDINAL}|[\u4e00-\u9fff]+"
+_TEXT = rf"\\text\{{ ?(?:{_INNER}){_POWER} ?\}}|\^\{{(?:\\text\{{)?(?:{_ORDINAL})\}}+"
+_BARE = (
+    rf"(?<![\\a-zA-Z])(?:(?<!\d)mg|(?!mg)(?:{_SHORT})|m/s)(?![a-zA-Z])"
+    r"|(?<=[\d}] )[A-Za-z][a-z]{3,}\b"
 )
+_ONE = rf"(?>(?:{_TEXT}|{_BARE}|\u00b0(?: ?[CF]\b)?|%){_POWER})"
+_FURTHER = rf"(?:{_ONE}|(?<=/)[hs]\b{_POWER}|(?<= )[a-z]{{2,}}\b)"
+_TRAILING = re.compile(rf"{_ONE}(?:(?: ?(?:/|\\cdot) ?| )?{_FURTHER}){{0,5}} ?\Z")
 
 
 def split_unit(text: str) -> tuple[str, str]:
