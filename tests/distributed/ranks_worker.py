@@ -110,7 +110,7 @@ def check_gate(ranks, prompt_length):
         Rollout([i // 3] * prompt_length, [i] * (5 + i), [-2.0] * (5 + i), i % 3 - 1.5)
         for i in range(18)
     ]
-    loss = LossOptions("triage", weight_low=1, repair_weight=20)
+    loss = LossOptions("triage", weight_low=1, repair_weight=20, entropy_weight=0.1)
     single = Learner(Model.from_config(DENSE, "nvfp4", ranks.device), loss=loss)
     sharded = ShardedModel.on(ranks).from_config(DENSE, "nvfp4", ranks.device)
     learner = Learner(sharded, loss=loss, micro_batch_tokens=prompt_length + 40, ranks=ranks)

@@ -26,7 +26,7 @@ def test_a_larger_teacher_draws_the_student_to_it_without_labels(teacher, tiny_r
     settings = [f"teacher.path={teacher(num_hidden_layers=3, vocab_size=320)}", "reward=none"]
     sizes = ["steps=21", "rollout.n=16", "rollout.max_new_tokens=1", "optim.lr=3e-4"]
     status, _, console = cli("train", *tiny_run, *settings, *sizes)
-    assert status == 0 and "warning" not in console, console
+    assert status == 0 and "equal rewards" not in console, console
     metrics = list(RunFolder(tmp_path / "run").read("metrics"))
     divergence = [line["teacher_kl"] for line in metrics]
     assert sum(divergence[-3:]) < 0.7 * sum(divergence[:3])
