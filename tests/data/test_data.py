@@ -138,6 +138,8 @@ def test_a_template_joins_columns_and_leaves_latex_alone(tmp_path):
         ("a.jsonl", "// sums\n" + LINES, {}, "line 1: .* at '// sums'.*no comments"),
         ("a.csv", "prompt,label\na,1\n,1\n", {}, "line 3: 'prompt' is empty"),
         ("a.csv", "prompt;label\na;1,234\n", {}, "line 2: .*1.234 or 1234.*data.decimal_comma"),
+        ("a.jsonl", '{"label": 1' + "0" * 5000 + "}", {}, "line 1: .* more than 4,300 digits"),
+        ("a" * 300, None, {}, "does not exist"),
         ("a.json", "[" * 100_000, {}, "nested too deeply"),
         ("a.csv", "prompt,label\nwhat, me,4\n", {}, "line 2: 3 cells"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], {}, "damaged"),

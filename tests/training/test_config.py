@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from minite.quant.recipe import Recipe
-from minite.support.errors import InputError
+from minite.support.errors import InputError, likely_typo
 from minite.support.options import describe
 from minite.training.config import ModelOptions, RolloutOptions, TrainConfig
 
@@ -90,6 +90,7 @@ def test_shown_settings_read_back(tmp_path):
         ("rollout.prompts=1e9", "rollout.prompts must be at most 524,288"),
         ("rollout.prompts=200000", "prompts times rollout.n must be at most 1,048,576"),
         ("steps=1.000", "whole number"),
+        ("out=~no-such-user/a", "names no user's home folder"),
         ("steps=yes", "whole number"),
         ("optim.offload=2", "true or false"),
         ("rollout.top_p=2", "at most 1"),
@@ -108,6 +109,7 @@ def test_bad_settings_are_named(override, message):
     ("typed", "meant"),
     [
         ("loss.entropy_wieght_x", "loss.entropy_weight"),
+        ("loss.entropy_wieght", "loss.entropy_weight"),
         ("loss.length_weight", None),
         ("rollout.min_p", None),
         ("rollout.min_new_tokens", None),
@@ -124,6 +126,16 @@ def test_bad_settings_are_named(override, message):
 def test_only_a_likely_typo_gets_a_suggestion(typed, meant):
     with pytest.raises(InputError, match=f"Did you mean '{meant}'" if meant else "Choose from"):
         TrainConfig.load(None, [*PATHS, f"{typed}=1"])
+
+
+def test_a_shared_word_makes_no_typo():
+    assert likely_typo("loss.entropy_weight", ["loss.repair_weight", "kl_weight"]) is None
+
+
+@pytest.mark.parametrize("word", ["recipe.base=0x_", "recipe=~x/a.yaml", "recipe=bf16,rule=\udc80"])
+def test_odd_recipes_get_a_message(word):
+    with pytest.raises(InputError):
+        TrainConfig.load(None, [*PATHS, word]).recipes()
 
 
 def test_programs_build_options_as_frozen_dataclasses():
@@ -152,12 +164,13 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" f
     [
         ("steps: 1\nsteps: 2\n", "line 2: 'steps' is given twice"),
         ("steps: [1\nseed: 2\n", "line 2: not valid YAML"),
+        ('out: "\\UFFFFFFFF"', "not valid YAML"),
         ("- a\n- b\n", "key: value"),
         ("a: &a [*a]\n", "nested more than 32"),
         ("[" * 2000, "nested more than 32"),
         (ALIASES, "aliases included"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_files_are_named(content, message, tmp_path):
     with pytest.raises(InputError, match=message):

@@ -4,6 +4,7 @@ Each command has a file of its own, and imports torch only once it runs, so that
 Exit status: 0 done, 1 a check failed, 2 bad input.
 """
 
+import io
 import os
 import sys
 
@@ -60,6 +61,8 @@ def _root(context: typer.Context) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Prompts have letters that a locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="minite")
     # The C++ core reports bad input as ValueError, and a build for another torch as ImportError.

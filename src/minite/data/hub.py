@@ -1,5 +1,6 @@
 """Hugging Face data sets, by name or as a folder, through the `datasets` library."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +15,9 @@ _FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt
 
 def is_dataset(path: str) -> bool:
     """A folder, or an `owner/name` that cannot be a mistyped file."""
-    local = Path(path).expanduser()
-    if local.exists():
-        return local.is_dir()
+    local = os.path.expanduser(path)
+    if os.path.exists(local):
+        return os.path.isdir(local)
     return bool(_NAME.fullmatch(path)) and not path.lower().endswith(_FILE_ENDINGS)
 
 

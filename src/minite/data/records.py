@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -166,16 +167,18 @@ def _spread_json_values(
             ) from error
         except RecursionError as error:
             raise InputError(f"{path}, line {line}: the JSON is nested too deeply") from error
+        except ValueError as error:
+            limit = f"{sys.get_int_max_str_digits():,} digits. Put quotes around it"
+            raise InputError(f"{path}, line {line}: a number has more than {limit}.") from error
         yield line, value
 
 
 def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
     csv.field_size_limit(MAX_RECORD_CHARS)
-    bounded = _bounded_lines(path, text)
-    top = list(itertools.islice(bounded, _MAX_LINES_ABOVE_HEADER + 1))
+    top = list(itertools.islice(_lines(path, text), _MAX_LINES_ABOVE_HEADER + 1))
     skipped, delimiter = _find_header(top, hints)
-    lines = itertools.chain(top[skipped:], bounded)
-    plain = delimiter == "\t" and not _quotes_are_csv(path, skipped)
+    plain = delimiter == "\t" and not _quotes_are_csv(_lines(path, text, skipped))
+    lines = _lines(path, text, skipped)
     quoting: Any = csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL
     rows = csv.reader(
         lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
@@ -199,23 +202,23 @@ def _read_table(path: Path, text: TextIO, hints: set[str]) -> Iterator[Located]:
         raise InputError(f"{path}, line {line}: not valid CSV ({error})") from error
 
 
-def _quotes_are_csv(path: Path, skipped: int) -> bool:
+def _quotes_are_csv(lines: Iterator[str]) -> bool:
     """In plain TSV a quote is a character like any other, even at the start of a cell."""
-    with open_text(path) as text:
-        lines = itertools.islice(_bounded_lines(path, text), skipped, None)
-        try:
-            for _ in csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True):
-                pass
-        except csv.Error:
-            return False
+    try:
+        for _ in csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True):
+            pass
+    except csv.Error:
+        return False
     return True
 
 
-def _bounded_lines(path: Path, text: TextIO) -> Iterator[str]:
+def _lines(path: Path, text: TextIO, skipped: int = 0) -> Iterator[str]:
+    text.seek(0)
     for line, content in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
         if len(content) == MAX_RECORD_CHARS:
             raise _too_long(path, line)
-        yield content
+        if line > skipped:
+            yield content
 
 
 def _too_long(path: Path, line: int) -> InputError:

@@ -63,6 +63,8 @@ class Recipe:
         _need(listed, "keep_bf16", "a list of name patterns", patterns)
         object.__setattr__(self, "keep_bf16", tuple(patterns))
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
+        for text in (text for entry in self.entries() for text in entry.values()):
+            _need(text.isprintable(), "each value", "printable text", text)
         for backend in (entry.get("backend", "auto") for entry in self.entries()):
             _need(backend in BACKENDS, "backend", f"one of {', '.join(BACKENDS)}", backend)
         try:

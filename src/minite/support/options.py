@@ -12,14 +12,20 @@ from minite.support.errors import InputError, suggest
 
 T = TypeVar("T")
 
-PathText = Annotated[
-    str, pydantic.BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-]
-
 _CONFIG = pydantic.ConfigDict(extra="forbid")
 _LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _KINDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "string": "text"}
 _KINDS |= {"list": "a list", "dict": "a mapping", "dataclass": "a mapping"}
+
+
+def _path_text(value: Any) -> Any:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str) and os.path.expanduser(text).startswith("~"):
+        raise InputError(f"{text!r} names no user's home folder. Write `~/` for your own.")
+    return text
+
+
+PathText = Annotated[str, pydantic.BeforeValidator(_path_text)]
 
 
 def setting(default: Any, description: str, **limits: float) -> Any:

@@ -1,8 +1,9 @@
 """Opens text files as people save them: gzipped or not, in any of the usual encodings."""
 
-import codecs
 import gzip
 import io
+import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,14 +12,16 @@ from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from minite.support.errors import InputError
+from minite.support.terminal import warn
 
-_CHUNK_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 16
 
 
 def require_file(path: str | Path, what: str) -> Path:
-    file = Path(path).expanduser()
-    if not file.is_file():
-        problem = "is not a regular file" if file.exists() else "does not exist"
+    # Unlike Path's methods, these do not raise for `~nobody` or for a name that is too long.
+    file = Path(os.path.expanduser(path))
+    if not os.path.isfile(file):
+        problem = "is not a regular file" if os.path.exists(file) else "does not exist"
         raise InputError(f"the {what} {path} {problem}")
     return file
 
@@ -28,41 +31,44 @@ def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
         with path.open("rb") as plain:
             yield gzip.GzipFile(fileobj=plain) if plain.peek(2).startswith(b"\x1f\x8b") else plain
-    except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is damaged, or is not a text file: {error}") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """The file's text, without a byte-order mark and with every line ending in a plain newline."""
     with open_bytes(path) as raw:
-        encoding = _detect_encoding(raw)
+        encoding = _encoding(raw)
         raw.seek(0)
-        with io.TextIOWrapper(cast(BinaryIO, raw), encoding) as text:
-            yield text
+        advice = "Save it as UTF-8"
+        if not encoding.startswith("utf"):
+            warn(f"reading {path} in the encoding {encoding}. {advice} if that is wrong.")
+        try:
+            with io.TextIOWrapper(cast(BinaryIO, raw), encoding) as text:
+                yield text
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} is damaged, or its encoding is not {encoding} ({error}). {advice}."
+            ) from error
 
 
-def _detect_encoding(raw: io.BufferedIOBase) -> str:
-    chunk = raw.read(_CHUNK_BYTES)
-    if chunk.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in chunk[:2]:
-        return "utf-16-be" if chunk[0] == 0 else "utf-16-le"
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    # Once a file has shown real UTF-8, a bad byte is damage. Reading it all as Windows-1252 would
-    # garble the rest in silence.
-    seen_utf8 = False
-    try:
-        while chunk:
-            seen_utf8 |= not decoder.decode(chunk).isascii()
-            chunk = raw.read(_CHUNK_BYTES)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        if not seen_utf8 and error.object[: error.start].isascii():
-            return "cp1252"
-    return "utf-8-sig"
+def _encoding(raw: io.BufferedIOBase) -> str:
+    """The standard library knows Unicode's forms, and chardetng the code pages."""
+    if (marked := json.detect_encoding(raw.read(4))) != "utf-8":
+        return marked
+    raw.seek(0)
+    # Only the first telling line is asked about. A later bad byte in UTF-8 is then an error, and no
+    # reason to garble the whole file.
+    lines = iter(lambda: raw.readline(_SAMPLE_BYTES), b"")
+    if not (line := next((line for line in lines if not line.isascii()), None)):
+        return "utf-8"
+    from chardetng_py import EncodingDetector
+
+    detector = EncodingDetector()
+    detector.feed(line, last=len(line) < _SAMPLE_BYTES)
+    # A Western domain settles close calls, such as a lone `£`, for Windows-1252.
+    return detector.guess(tld=b"fr", allow_utf8=True).lower().replace("windows-874", "cp874")
 
 
 def fold(name: str) -> str:

@@ -41,7 +41,7 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{source}{line}: not valid YAML ({error.problem})") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # Such as a bad `\U` escape.
         raise InputError(f"{source}: not valid YAML ({str(error).splitlines()[0]})") from error
     except RecursionError as error:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} deep") from error
@@ -59,7 +59,10 @@ def guess_types(tree: Any) -> Any:
         return float(tree)
     tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, tree, (True, False))
     typed = tag.rpartition(":")[2] in ("null", "bool", "int", "float")
-    return yaml.safe_load(tree) if typed else str(tree)
+    try:
+        return yaml.safe_load(tree) if typed else str(tree)
+    except (ValueError, OverflowError, yaml.YAMLError):  # `0x_` only looks like a number.
+        return str(tree)
 
 
 class _Expander:
