@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, processors
 from minite.cli import main
 from minite.data.examples import DataOptions, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
+from minite.evaluation.tasks import Problems, Sampling
 from minite.support.errors import InputError
 
 
@@ -83,6 +84,15 @@ def test_a_leading_bos_is_not_doubled(read, render):
     examples = read([{"prompt": "<s>1+1?", "label": 1}])
     assert render(examples, None) == "<s>1+1?"
     assert render(examples, TEMPLATES["plain markers"]) == "<s>[INST] 1+1? [/INST]"
+
+
+def test_an_evaluation_adds_no_instruction_to_rendered_text(tiny_chat, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\nuser:1+1|bot:\n1+1\n")
+    tokenizer = load_tokenizer(tiny_chat)
+    problems = Problems(
+        DataOptions(tmp_path / "a.csv"), None, tokenizer, 99, Sampling(), None, "Go"
+    )
+    assert list(map(tokenizer.decode, problems.prompts)) == ["user:1+1|bot:", "user:1+1\nGo|bot:"]
 
 
 def test_a_system_prompt_is_not_dropped_from_rendered_text(read, render):
@@ -228,6 +238,10 @@ def test_too_many_validation_answers_are_refused(minite, tiny_run, tmp_path):
     (tmp_path / "v.jsonl").write_text("\n".join(map(json.dumps, sums(20))))
     status, _, error = minite("train", *tiny_run, f"eval={tmp_path}/v.jsonl", "eval.n=60000")
     assert status == 2 and "at most 1,048,576, got 1,200,000" in error
+    model = next(word for word in tiny_run if word.startswith("model")).partition("=")[2]
+    words = ["--model", model, "--data", tmp_path / "v.jsonl", "--reward", "exact"]
+    status, _, error = minite("eval", *words, "--samples", 60000)
+    assert status == 2 and "more than 1,048,576" in error
 
 
 def test_the_data_command(minite, tiny_chat, tmp_path):

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from minite.cli.common import ChatTemplate, Device, Json, PromptKey, print_json
+from minite.support.terminal import printable
 
 _FAULTS_SHOWN = 20
 
@@ -78,7 +79,8 @@ def verify(
     if as_json:
         print_json({"ok": not faults, **asdict(verdict), "faults": [f._asdict() for f in faults]})
     elif faults:
-        print("\n".join(f"fault: {tensor} {cause}" for tensor, cause in faults[:_FAULTS_SHOWN]))
+        for tensor, cause in faults[:_FAULTS_SHOWN]:
+            print(printable(f"fault: {tensor} {cause}"))
         if len(faults) > _FAULTS_SHOWN:
             print(f"and {len(faults) - _FAULTS_SHOWN} more, which --json lists")
     else:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from minite.cli.common import Json, print_json
+from minite.support.terminal import printable
 
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...")]
 Show = Annotated[bool, typer.Option("--show", help="Print every setting and stop.")]
@@ -58,5 +59,5 @@ def run_training(config: Any) -> dict[str, Any]:
     except Stopped as stop:
         raise typer.Exit(128 + stop.signal_number) from None
     except CannotLearn as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         raise typer.Exit(1) from None

@@ -39,6 +39,8 @@ def is_answered(prompt: str | Messages) -> bool:
 def template_arguments(record: dict[str, Any]) -> dict[str, Any] | None:
     """What a row gives the chat template: its `tools` and its `chat_template_kwargs`."""
     tools, arguments = find(record, "tools"), find(record, "chat_template_kwargs")
+    if not (tools or arguments):
+        return None
     if isinstance(tools, str) and _TOOLS_AS_TEXT.match(tools):
         tools = _parse(tools, "tools", "a list of tools")
     if isinstance(arguments, str) and arguments.strip():

@@ -14,7 +14,6 @@ from minite.support.terminal import named
 from minite.support.text import fold
 
 _PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w. -]*)\}\}|(?<!\\boxed)\{([A-Za-z_][\w. -]*)\}")
-_fold = lru_cache(maxsize=1024)(fold)
 
 
 def find(record: Any, key: str) -> Any:
@@ -23,8 +22,7 @@ def find(record: Any, key: str) -> Any:
         record = {str(index): item for index, item in enumerate(record)}
     if not isinstance(record, dict):
         return None
-    wanted = _fold(key)
-    names = [key] if key in record else [name for name in record if _fold(str(name)) == wanted]
+    names = (key,) if key in record else _spellings(tuple(record), key)
     if not names:
         head, dot, rest = key.partition(".")
         return find(find(record, head), rest) if dot else None
@@ -95,8 +93,13 @@ def fill(template: str, record: dict[str, Any]) -> str:
     return _PLACEHOLDER.sub(value, template)
 
 
+@lru_cache(maxsize=1024)
+def _spellings(names: tuple[str, ...], key: str) -> tuple[str, ...]:
+    return tuple(name for name in names if fold(str(name)) == fold(key))
+
+
 def _has(record: dict[str, Any], key: str) -> bool:
-    return _fold(key) in map(_fold, _keys(record))
+    return bool(_spellings(tuple(_keys(record)), key))
 
 
 def _keys(record: dict[str, Any], depth: int = 3) -> Iterator[str]:

@@ -13,6 +13,7 @@ from minite.rewards.answers import Answer, read_answer
 from minite.support.atomic import replacing
 from minite.support.errors import InputError
 from minite.support.json_values import json_safe
+from minite.training.config import MAX_ANSWERS
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def sample_answers(
 ) -> list[Answer]:
     """`sampling.samples` answers to each of the first examples, whose tokens are `encoded`."""
     n, stop_tokens = sampling.samples, prompts.token_ids(sampling.stop_tokens)
+    if n > 1 and n * len(encoded) > MAX_ANSWERS:
+        raise InputError(
+            f"{n:,} answers to each of {len(encoded):,} prompts are more than {MAX_ANSWERS:,}. "
+            "Lower --samples or --limit."
+        )
     completions = Sampler(model).generate(
         encoded,
         n,

@@ -9,6 +9,7 @@ import torch
 
 from minite.data.examples import DataOptions, Example, load_examples
 from minite.data.prompts import Prompts
+from minite.data.templates import Markup
 from minite.evaluation.answering import Sampling, sample_answers
 from minite.evaluation.intervals import accuracy_interval, mean_interval
 from minite.model import Model
@@ -47,7 +48,8 @@ class Problems:
         records = reward is not None and reward.needs_records
         labels = reward is not None and reward.needs_labels
         examples = load_examples(data, need_labels=labels, keep_records=records)
-        examples = [_instructed(example, instruction) for example in examples[:limit]]
+        markup = Markup(tokenizer, data.chat_template_args)
+        examples = [_instructed(example, instruction, markup) for example in examples[:limit]]
         # The sampler ends an answer at the model's last position.
         self._prompts = Prompts(examples, tokenizer, data, max_positions, max_new_tokens=1)
         self._sampling, self._reward = sampling, reward
@@ -145,8 +147,8 @@ def _means(groups: list[list[Score]], samples: int) -> dict[str, Any]:
     return {"accuracy": fmean(hits), "interval": accuracy_interval(hits, samples), **figures}
 
 
-def _instructed(example: Example, instruction: str) -> Example:
-    """A chat is taken to hold its own instructions."""
-    if not instruction or not isinstance(example.prompt, str):
+def _instructed(example: Example, instruction: str, markup: Markup) -> Example:
+    """A chat, as messages or as rendered text, is taken to hold its own instructions."""
+    if not instruction or not isinstance(example.prompt, str) or markup.is_in(example.prompt):
         return example
     return example._replace(prompt=f"{example.prompt}\n{instruction}")
