@@ -93,11 +93,11 @@ def _assign_entry(values: dict[str, Any], types: dict[str, Any], key: str, value
 def _hint(section: str, name: str, keys: list[str]) -> str:
     # The right name in the wrong section is commoner than a slip of the finger.
     moved = [key for key in keys if key.rpartition(".")[2] == name]
-    meant = moved[0] if len(moved) == 1 else likely_typo(f"{section}.{name}".lstrip("."), keys)
+    meant = "' or '".join(moved) or likely_typo(f"{section}.{name}".lstrip("."), keys)
     if meant:
         return f"Did you mean '{meant}'?"
     beside = [key for key in keys if key.rpartition(".")[0] == section]
-    return f"Choose from: {', '.join(moved or beside or [k for k in keys if '.' not in k])}."
+    return f"Choose from: {', '.join(beside or [k for k in keys if '.' not in k])}."
 
 
 def _build(kind: type[T], prefix: str, values: dict[str, Any]) -> T:
