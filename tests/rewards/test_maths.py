@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF001
 
+import json
+
 import pytest
 
 from minite.rewards.maths.comparison import is_correct
@@ -217,3 +219,8 @@ def test_the_final_answer_is_where_a_reader_finds_it(row):
 )
 def test_a_list_label_accepts_each_of_its_spellings(label):
     assert pays("18", label) and not pays("19", label)
+
+
+def test_the_published_solutions_of_math500_score(shared):
+    rows = map(json.loads, (shared / "data/math500/test.jsonl").read_text().splitlines())
+    assert [row["answer"] for row in rows if not is_correct(row["solution"], row["answer"])] == []

@@ -53,6 +53,13 @@ def test_validation_gives_pass_at_n_and_saves_its_answers(train, tmp_path):
     assert 0 < figures["reward_acc"] == fmean(right) < figures["pass_at_n"]
 
 
+def test_a_list_of_rewards_is_logged_by_name(train, tmp_path):
+    rewards = f"reward=[exact, {tmp_path}/own.py:f]", "reward_weights=[3, 0.5]", "steps=1"
+    assert train("def f(completions): return [4] * len(completions)", *rewards)[0] == 0
+    (line,) = lines(tmp_path / "run/metrics.jsonl")
+    assert (line["reward"], line["reward_exact"], line["reward_f"]) == (2, 0, 4)
+
+
 def test_a_judge_that_stays_down_stops_the_run_with_a_checkpoint(train, tmp_path):
     source = """
 def f(completions, trainer_state, **kwargs):

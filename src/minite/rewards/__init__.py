@@ -60,8 +60,12 @@ class Reward:
         self.is_built_in = all(one in BUILT_IN for one in names)
         self.needs_records = any(one.needs_records for one in traits)
         """Whether a function reads other columns than the prompt and the label."""
-        self.fingerprint = {file: digest for one in traits for file, digest in one.files.items()}
+        self.fingerprint: dict[str, str] = {}
         """The SHA-256 of each file of the user's code, by a name that survives moving it."""
+        for place, one in enumerate(traits, 1):
+            for file, digest in one.files.items():
+                if self.fingerprint.setdefault(file, digest) != digest:
+                    self.fingerprint[f"{file} of reward {place}"] = digest
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         with self._lock:

@@ -24,6 +24,7 @@ from minite.support.text import require_file
 BUILT_IN = ("math", "exact", "none")
 # Squares and weighted sums of such values stay finite.
 MAX_REWARD = 1e30
+_PACKAGE = Path(__file__).resolve().parents[1]
 _END_OF_TURN = re.compile(r"<\|\w+\|>\Z")
 
 
@@ -165,10 +166,10 @@ def _digests(module: ModuleType, imported: Sequence[ModuleType]) -> dict[str, st
     folder = Path(paths[0]).resolve().parent
     digests = {}
     for path in sorted({Path(path).resolve() for path in paths if isinstance(path, str)}):
-        is_ours = path.is_relative_to(Path(__file__).resolve().parents[1])
-        if path.is_relative_to(folder) and path.is_file() and not is_ours:
+        if path.is_relative_to(folder) and path.is_file() and not path.is_relative_to(_PACKAGE):
             name = path.relative_to(folder)
-            if "site-packages" not in name.parts:
+            # An environment or a Python may lie below the folder too.
+            if not any(re.fullmatch(r"site-packages|python3\.\d+", part) for part in name.parts):
                 digests[str(name)] = hashlib.sha256(path.read_bytes()).hexdigest()
     return digests
 

@@ -50,7 +50,7 @@ def pass_at_n(scores: Sequence[Score], n: int) -> float:
 
 def answer_record(answer: Answer, score: Score | None = None) -> dict[str, Any]:
     """One line of a file of saved answers."""
-    record = {
+    record: dict[str, Any] = {
         "source": answer.example.source.name or answer.example.source.path,
         "prompt": answer.example.prompt,
         "label": answer.example.label,
