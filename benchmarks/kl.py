@@ -28,6 +28,7 @@ RECIPES = [
     *(f"nvfp4,rule={rule}" for rule in ("max", "four_over_six", "fp8_exact")),
     "nvfp4-tensor",
     "nvfp4,weight_block=2d",
+    "fp8",
     "w4a8",
     "w4a16",
     *(f"{name},kv_cache={cache}" for name in ("bf16", "nvfp4") for cache in ("fp8", "nvfp4")),

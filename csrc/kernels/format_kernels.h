@@ -1,4 +1,4 @@
-// Quantising to the standard NVFP4 layout. Every implementation gives the same bytes.
+// Quantising to the standard NVFP4 layout, and to FP8. Every implementation gives the same bytes.
 #pragma once
 
 #include "format/feedback.h"
@@ -35,6 +35,9 @@ class FormatKernels {
   // Writes the largest magnitude of each row, or of the matrix. A NaN in the input gives NaN.
   virtual void amax(const Matrix& x, bool per_row, float* out, Stream stream) const = 0;
   virtual void quantize(const QuantizeArgs& args, Stream stream) const = 0;
+  // Writes E4M3 bytes [rows, k], with each row's `amax` mapped to 448. `x` is BF16.
+  virtual void quantize_fp8(const Matrix& x, const float* amax, uint8_t* out,
+                            Stream stream) const = 0;
 };
 
 }  // namespace minite

@@ -15,7 +15,7 @@ using Stream = void*;  // a cudaStream_t, or null on the CPU
 
 enum class NumberFormat : uint8_t { kBf16, kFp8, kNvfp4 };
 
-// The operand types of one linear layer. BF16 weights take BF16 activations only.
+// The operand types of one linear layer. BF16 and FP8 weights take activations of their own type.
 struct LinearFormat {
   NumberFormat weights = NumberFormat::kBf16;
   NumberFormat activations = NumberFormat::kBf16;  // kFp8: E4M3, with amax mapped to 448
@@ -62,7 +62,7 @@ struct GemmArgs {
   int64_t k = 0;  // a multiple of 16
   Operand x;
   const void* weight = nullptr;               // from pack_weight(), or plain BF16 [n, k]
-  const float* weight_multipliers = nullptr;  // [n], from outer_multiplier(); null for BF16
+  const float* weight_multipliers = nullptr;  // [n]; null for BF16
   const Bf16* bias = nullptr;                 // [n], optional
   Bf16* out = nullptr;                        // [rows, n]
 };
@@ -83,13 +83,21 @@ struct GroupedGemmArgs {
       gathered;  // with `sources`: scratch for gemm.rows rows, if the back end copies them first
 };
 
-// An NVFP4 matrix in the standard layout, beside the same matrix in a back end's layout.
+// What `count` quantised weights take in the standard layout.
+constexpr int64_t code_bytes(NumberFormat format, int64_t count) {
+  return format == NumberFormat::kFp8 ? count : count / 2;
+}
+constexpr int64_t scale_bytes(NumberFormat format, int64_t count) {
+  return format == NumberFormat::kFp8 ? 0 : count / kBlockSize;
+}
+
+// A quantised matrix in the standard layout, beside the same matrix in a back end's layout.
 struct PackArgs {
   LinearFormat format;
   int64_t n = 0;
   int64_t k = 0;
-  uint8_t* codes = nullptr;         // [n, k / 2]
-  uint8_t* block_scales = nullptr;  // [n, k / 16]
+  uint8_t* codes = nullptr;         // [n, k / 2], or FP8's [n, k]
+  uint8_t* block_scales = nullptr;  // [n, k / 16]; FP8 has none
   void* packed = nullptr;           // weight_bytes() long, 64-byte aligned
 };
 

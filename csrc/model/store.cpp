@@ -19,9 +19,7 @@ void pack_slot(const Slot& slot, std::span<const at::Tensor> parts,
 
 void write_codes(const Checker& check, const Linear& linear, const std::vector<at::Tensor>& ready) {
   const int64_t rows = linear.total_rows();
-  pack_codes(linear,
-             {check.input("codes", ready.at(0), at::kByte, {rows, linear.k / 2}),
-              check.input("block scales", ready.at(1), at::kByte, {rows, linear.k / kBlockSize})});
+  pack_codes(linear, checked_codes(check, linear, {ready.at(0), ready.at(1)}));
   linear.multipliers.view(-1).copy_(check.input("multipliers", ready.at(2), at::kFloat, {rows}));
 }
 

@@ -34,8 +34,7 @@ std::string spell(Value value, const Names<kCount>& names) {
 
 void set_field(LinearPolicy& policy, const std::string& field, const std::string& text) {
   if (field == "weights") {
-    policy.weights = parse<bool>(field, text, Names<2>{"bf16", "nvfp4"}) ? NumberType::kNvfp4
-                                                                         : NumberType::kBf16;
+    policy.weights = parse_number_type(field, text);
   } else if (field == "activations") {
     policy.activations = parse_number_type(field, text);
   } else if (field == "rule") {
@@ -57,12 +56,13 @@ void set_field(LinearPolicy& policy, const std::string& field, const std::string
 
 void set_fields(LinearPolicy& policy, const Fields& fields) {
   for (const auto& [field, text] : fields) set_field(policy, field, text);
-  if (policy.weights == NumberType::kBf16 && !fields.contains("activations")) {
-    policy.activations = NumberType::kBf16;
-  }
-  if (policy.weights == NumberType::kBf16 && policy.activations != NumberType::kBf16) {
-    throw std::invalid_argument("weights=bf16 needs activations=bf16, got activations=" +
-                                spell(policy.activations, kNumberTypes));
+  if (policy.weights != NumberType::kNvfp4) {
+    if (!fields.contains("activations")) policy.activations = policy.weights;
+    if (policy.activations != policy.weights) {
+      const std::string type = spell(policy.weights, kNumberTypes);
+      throw std::invalid_argument("weights=" + type + " needs activations=" + type +
+                                  ", got activations=" + spell(policy.activations, kNumberTypes));
+    }
   }
   if (policy.weight_tiles && policy.weight_outer == Outer::kRow) {
     throw std::invalid_argument("weight_block=2d needs weight_outer=tensor, got row");
@@ -105,6 +105,10 @@ LinearPolicy Recipe::policy_for(const std::string& layer_name) const {
   LinearPolicy policy = base_;
   for (const Override& change : overrides_) {
     if (name_matches(change.pattern, layer_name)) set_fields(policy, change.fields);
+  }
+  if (policy.weights == NumberType::kFp8) {  // it has no blocks, and a scale for each row
+    policy.weight_tiles = false;
+    policy.weight_outer = Outer::kRow;
   }
   return policy;
 }

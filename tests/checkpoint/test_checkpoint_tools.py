@@ -35,10 +35,16 @@ def our_weights(folder, recipe):
             parts = {"weight": codes, "weight_scale": scales.view(torch.float8_e4m3fn)}
             parts["weight_scale_2"] = multipliers[:, None]
             weights[name] = decode({f"x.{key}": part for key, part in parts.items()}, "x")
+        elif policy["weights"] == "fp8":
+            codes, _, multipliers = store.read_codes(name)
+            weights[name] = codes.view(torch.float8_e4m3fn).float() * multipliers[:, None]
     return weights
 
 
-@pytest.mark.parametrize("recipe", ["nvfp4", "w4a16,rule=max", "nvfp4,o_proj:activations=bf16"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["nvfp4", "w4a16,rule=max", "nvfp4,o_proj:activations=bf16", "fp8", "nvfp4,o_proj:weights=fp8"],
+)
 def test_compressed_tensors_reads_our_export(tiny_folder, tmp_path, recipe):
     pytest.importorskip("compressed_tensors")
     source = tiny_folder()
@@ -113,6 +119,42 @@ def test_we_read_what_compressed_tensors_writes(tiny_folder, tmp_path, preset):
     assert len(ours.input_amax) == (len(layers) if preset == "NVFP4" else 0)
     assert_same_inputs(theirs, ours)
     assert all("unshared" in f.cause for f in minite.verify(tmp_path, tiny_folder()).faults)
+
+
+def test_we_read_fp8_dynamic_as_compressed_tensors_writes_it(tiny_folder, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    theirs = AutoModelForCausalLM.from_pretrained(tiny_folder(), dtype=torch.bfloat16)
+    config = QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=["lm_head"])
+    apply_quantization_config(theirs, config)
+    for layer in (m for m in theirs.modules() if hasattr(m, "quantization_scheme")):
+        layer.weight_scale.data = layer.weight.detach().abs().amax(1, keepdim=True) / 448
+    compressor = ModelCompressor.from_pretrained_model(theirs)
+    compressor.compress_model(theirs)
+    theirs.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    assert str(minite.Model.from_pretrained(tmp_path).recipe) == "fp8"
+    assert minite.verify(tmp_path, tiny_folder()).faults == []
+
+
+def test_we_read_fp8_as_modelopt_writes_it(tiny_folder, tmp_path):
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    source = tiny_folder(architectures=["Qwen3ForCausalLM"])
+    theirs = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    settings = copy.deepcopy(quantization.FP8_PER_CHANNEL_PER_TOKEN_CFG)
+    quantization.quantize(theirs, settings, lambda model: model(CALIBRATION))
+    export_hf_checkpoint(theirs, export_dir=tmp_path / "theirs")
+    assert minite.verify(tmp_path / "theirs", source).faults == []
+    minite.export(source, tmp_path / "ours", "modelopt", "fp8")
+    ours, wanted = (
+        {name: (t.dtype, t.shape) for name, t in tensors_in(tmp_path / side).items()}
+        for side in ("ours", "theirs")
+    )
+    assert ours == wanted
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])

@@ -19,6 +19,7 @@ constexpr LinearFormat kQuantizedFormats[] = {
     {NumberFormat::kNvfp4, NumberFormat::kNvfp4, Rule::kMax},
     {NumberFormat::kNvfp4, NumberFormat::kNvfp4, Rule::kFourOverSix},
     kW4A8,
+    {NumberFormat::kFp8, NumberFormat::kFp8},
     kW4A16};
 
 struct Shape {
@@ -55,6 +56,10 @@ class Weights {
         std::memcpy(at(i), gaussian(n * k, 1 + i).data(), stride);
         continue;
       }
+      if (format.weights == NumberFormat::kFp8) {
+        pack_fp8(backend, format, {n, k, awkward(n, k, 1 + i).data()}, at(i));
+        continue;
+      }
       Quantized q =
           quantize(backend, {n, k, awkward(n, k, 1 + i).data()}, format.rule, true, false);
       backend.gemm.pack_weight({format, n, k, q.codes.data(), q.scales.data(), at(i)}, nullptr);
@@ -73,6 +78,15 @@ class Weights {
   const int64_t stride;
 
  private:
+  void pack_fp8(const Backend& backend, LinearFormat format, Matrix x, void* packed) {
+    std::vector<float> amax(x.rows);
+    std::vector<uint8_t> codes(x.rows * x.k);
+    backend.format.amax(x, true, amax.data(), nullptr);
+    backend.format.quantize_fp8(x, amax.data(), codes.data(), nullptr);
+    backend.gemm.pack_weight({format, x.rows, x.k, codes.data(), nullptr, packed}, nullptr);
+    for (const float largest : amax) multipliers_.push_back(largest / kE4M3Max);
+  }
+
   Workspace bytes_;
   std::vector<float> multipliers_;
 };

@@ -32,13 +32,14 @@ CASES = [
     (DENSE, "nvfp4,weight_outer=row,rule=four_over_six,backward=fp8"),
     (MOE, "nvfp4"),
     (MOE, "nvfp4,weight_block=2d,backward=dequantized"),
+    (MOE, "fp8,backward=dequantized"),
 ]
 PROMPTS = [[5, 6, 7], [9] * 20, [11, 12], [3]]
 
 
 def assert_same_store(ours, theirs):
     for name, policy in theirs.packed().linear_layers().items():
-        if policy["weights"] == "nvfp4":
+        if policy["weights"] != "bf16":
             pairs = zip(
                 ours.packed().read_codes(name), theirs.packed().read_codes(name), strict=True
             )
@@ -75,7 +76,7 @@ def check(config, recipe, ranks):
     assert metrics["gap_max_abs"] == expected["gap_max_abs"] == 0
     assert metrics["gap_tokens"] == 56
     # The FP8 backward pass has a scale for each micro-batch, so its rounding follows the split.
-    tolerance = 0.1 if "fp8" in recipe else 0.01
+    tolerance = 0.1 if "backward=fp8" in recipe else 0.01
     assert abs(metrics["loss"] - expected["loss"]) < 1e-6
     assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < tolerance
     for name, wanted in expected_gradients.items():

@@ -9,6 +9,7 @@ FORMATS = {
     "bf16": ("bf16", "bf16", "fp8_exact"),
     "w4a16": ("nvfp4", "bf16", "max"),
     "w4a8": ("nvfp4", "fp8", "fp8_exact"),
+    "w8a8": ("fp8", "fp8", "max"),
     "w4a4": ("nvfp4", "nvfp4", "fp8_exact"),
     "w4a4_max": ("nvfp4", "nvfp4", "max"),
     "w4a4_four_over_six": ("nvfp4", "nvfp4", "four_over_six"),
@@ -17,7 +18,13 @@ RULE_RANGES = {"max": 2688, "four_over_six": 1536, "fp8_exact": 192}
 LAYER_TOLERANCE = 0.004  # rounding the output to BF16 alone gives about 0.0017
 
 each_format = pytest.mark.parametrize("kind", FORMATS)
-main_formats = pytest.mark.parametrize("kind", ["bf16", "w4a16", "w4a8", "w4a4"])
+main_formats = pytest.mark.parametrize("kind", ["bf16", "w4a16", "w4a8", "w8a8", "w4a4"])
+
+
+def round_to_fp8(x, amax=None):
+    amax = x.float().abs().amax(1, keepdim=True) if amax is None else amax
+    scale = torch.full_like(amax, 448) / amax.where(amax > 0, 448)
+    return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() / scale
 
 
 class Layer:
@@ -34,7 +41,7 @@ class Layer:
         try:
             ops.describe(self.format, weight.device)
         except ValueError as refusal:
-            if "FP8" not in str(refusal):  # other units must run every format
+            if "FP8" not in str(refusal) or weights == "fp8":  # other units must run every format
                 raise
             pytest.skip(str(refusal))
         self.target, self.k, self.bias = target, weight.shape[1], bias
@@ -44,6 +51,11 @@ class Layer:
             self.weight = ops.pack_weight(self.codes, self.scales, self.format)
             self.multipliers = amax / RULE_RANGES[self.rule]
             self.exact = ops.dequantize(self.codes, self.scales, amax, self.rule).double()
+        elif weights == "fp8":
+            made = ops.quantize_weight(weight, self.format, None, None, target.name)
+            self.codes, self.scales, self.multipliers, _ = made
+            self.weight = ops.pack_weight(self.codes, self.scales, self.format)
+            self.exact = round_to_fp8(weight).double()
 
     def multiply(self, data, multipliers):
         return ops.gemm(
@@ -59,9 +71,7 @@ class Layer:
             return ops.dequantize(*self.target.quantize(x, outer, "1d", self.rule, amax), self.rule)
         if self.activations == "bf16":
             return x
-        amax = x.float().abs().amax(1, keepdim=True) if amax is None else amax
-        scale = torch.full_like(amax, 448) / amax.where(amax > 0, 448)
-        return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() / scale
+        return round_to_fp8(x, amax)
 
     def expected(self, x, amax=None):
         product = self.rounded(x, amax).double() @ self.exact.T

@@ -57,7 +57,7 @@ def test_every_row_count_to_700(target, kind, n, k):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("kind", ["bf16", "w4a16", "w4a4"])
+@pytest.mark.parametrize("kind", ["bf16", "w4a16", "w8a8", "w4a4"])
 @pytest.mark.parametrize(("n", "k"), QWEN3_4B)
 def test_qwen3_4b_layers(target, kind, n, k):
     layer = random_layer(target, kind, n, k, bias=False)
@@ -70,13 +70,33 @@ def test_qwen3_4b_head(target):
     check_layer(layer, target.awkward(600, 2560), TILE_BORDERS)
 
 
-@pytest.mark.parametrize("kind", ["w4a16", "w4a4", "w4a4_max"])
+@pytest.mark.parametrize("kind", ["w4a16", "w8a8", "w4a4", "w4a4_max"])
 @pytest.mark.parametrize(("n", "k"), [(1, 16), (130, 48), (200, 400)])
 def test_unpack_gives_back_the_packed_codes(target, kind, n, k):
     layer = Layer(target, kind, target.awkward(n, k))
     codes, scales = ops.unpack_weight(layer.weight, n, k, layer.format)
     assert_same("codes", codes, layer.codes)
     assert_same("block scales", scales, layer.scales)
+
+
+def test_fp8_weights_have_the_bytes_of_torchs_rounding(target):
+    weight = target.awkward(37, 208)
+    weight[3] = 0
+    layer = Layer(target, "w8a8", weight)
+    amax = weight.float().abs().amax(1)
+    scale = torch.full_like(amax, 448) / amax.where(amax > 0, 448)
+    wanted = (weight.float() * scale[:, None]).to(torch.float8_e4m3fn)
+    assert_same("codes", layer.codes, wanted.view(torch.uint8))
+    torch.testing.assert_close(layer.multipliers, amax / 448, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+def test_fp8_multipliers_give_each_rows_amax_even_of_zeros(target, rows):
+    """The FP8 backward pass takes the batch's amax from them."""
+    x = target.awkward(rows, 208)
+    x[3] = 0
+    multipliers = ops.prepare(x, random_layer(target, "w4a8", 16, 208).format)[1]
+    assert_same("amax", (multipliers * 448).bfloat16(), x.abs().amax(1))
 
 
 @each_format

@@ -149,7 +149,7 @@ def test_grouped_gemm(target, kind, n, k):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("kind", ["bf16", "w4a4"])
+@pytest.mark.parametrize("kind", ["bf16", "w8a8", "w4a4"])
 @pytest.mark.parametrize(("n", "k"), [(1536, 2048), (2048, 768)])
 def test_qwen3_30b_experts(target, kind, n, k):
     popularity = target.normal(128, dtype=torch.float32)

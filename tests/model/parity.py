@@ -8,6 +8,9 @@ CACHES = ["bf16", "fp8", "nvfp4"]
 CORE = [f"{name},kv_cache={cache}" for name in ("bf16", "nvfp4") for cache in CACHES]
 SHORT_LIST = ["bf16", "nvfp4", "nvfp4,kv_cache=fp8"]
 OTHERS = [
+    "fp8",
+    "fp8,backward=fp8,kv_cache=fp8",
+    "nvfp4,weight_block=2d,layers.1:weights=fp8",
     "w4a8",
     "w4a16",
     "w4a8,kv_cache=fp8",

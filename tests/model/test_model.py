@@ -60,7 +60,7 @@ def test_logits_give_the_log_probs(load):
     assert model.logits([[1]], [[]])[0].shape == (0, 300)
 
 
-@pytest.mark.parametrize("recipe", ["nvfp4,backward=fp8", "w4a8,backward=fp8"])
+@pytest.mark.parametrize("recipe", [f"{name},backward=fp8" for name in ("nvfp4", "w4a8", "fp8")])
 def test_recompute_keeps_the_fp8_gradient(load, recipe):
     model = load(recipe)
     expected = gradient(model)
@@ -103,8 +103,10 @@ def test_a_frozen_parameter_gets_no_gradient(load):
 
 
 @pytest.mark.parametrize(("mode", "least"), [("dequantized", 0.95), ("fp8", 0.99), ("nvfp4", 0.9)])
-def test_each_backward_mode_stays_near_the_bf16_one(load, mode, least):
-    assert least < cosine_similarity(gradient(load(f"nvfp4,backward={mode}")), gradient(load()), 0)
+@pytest.mark.parametrize("recipe", ["nvfp4", "fp8"])
+def test_each_backward_mode_stays_near_the_bf16_one(load, recipe, mode, least):
+    found, wanted = gradient(load(f"{recipe},backward={mode}")), gradient(load(recipe))
+    assert least < cosine_similarity(found, wanted, 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears")

@@ -65,7 +65,7 @@ def test_one_activation_scale_for_the_batch_opens_a_gap(load):
     assert (live - torch.cat([one.log_probs for one in done])).abs().mean() > 0.01
 
 
-@pytest.mark.parametrize("recipe", [*CORE, "w4a8", "w4a16"])
+@pytest.mark.parametrize("recipe", [*CORE, "fp8", "w4a8", "w4a16"])
 def test_batch_size_changes_nothing(load, recipe):
     """The sizes lie on both sides of each row count at which a GEMM changes kernel."""
     sampler = minite.Sampler(load(recipe))

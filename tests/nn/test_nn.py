@@ -56,6 +56,27 @@ def test_linear_matches_float64(device, mode, k, n, block):
     assert error(layer.bias.grad, grad.sum(0)) < 1e-5
 
 
+@pytest.mark.parametrize("experts", [0, 3])
+@pytest.mark.parametrize("mode", TOLERANCES)
+def test_fp8_layers_match_float64(device, mode, experts):
+    def rounded(x):
+        x = x.detach().bfloat16().float()
+        scale = torch.full((), 448.0, device=device) / x.abs().amax(-1, keepdim=True)
+        return ((x * scale).to(torch.float8_e4m3fn).float() / scale).double()
+
+    options = {"bias": False, "device": device, "recipe": f"fp8,backward={mode}"}
+    layer = GroupedLinear(experts, 72, 130, **options) if experts else Linear(72, 130, **options)
+    count = max(experts, 1)
+    x, grad = randn(device, count * 50, 72), randn(device, count, 50, 130).detach()
+    out = (layer(x, [50] * experts) if experts else layer(x)).view_as(grad)
+    out.backward(grad)
+    values, weight = x.view(count, 50, 72), layer.weight.view(count, 130, 72)
+    assert error(out, rounded(values) @ rounded(weight).mT) < 0.004
+    values, weight = (rounded(t) if mode == "dequantized" else t.double() for t in (values, weight))
+    assert error(x.grad.view_as(values), grad.double() @ weight) < TOLERANCES[mode]
+    assert error(layer.weight.grad.view_as(weight), grad.double().mT @ values) < TOLERANCES[mode]
+
+
 def test_the_nvfp4_backward_is_seeded_and_averages_out(device):
     layer = Linear(64, 64, device=device, recipe="nvfp4,backward=nvfp4,weight_block=2d")
     x, grad = randn(device, 32, 64), randn(device, 32, 64).detach()
@@ -377,7 +398,9 @@ def test_tensor_stats_counts_a_known_block():
     assert stats["input"] == pytest.approx(((9 / 31) ** 0.5, 0, 1 / 16, 4))
 
 
-@pytest.mark.parametrize(("family", "recipe"), [("qwen3", "nvfp4"), ("qwen3_moe", "w4a8")])
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("qwen3", "nvfp4"), ("qwen3_moe", "w4a8"), ("qwen3_moe", "fp8")]
+)
 def test_tensor_stats_of_both_kinds_of_model_agree(tiny_folder, family, recipe):
     tokens = list(range(60))
     ours = minite.Model.from_pretrained(tiny_folder(family), recipe)
@@ -386,7 +409,8 @@ def test_tensor_stats_of_both_kinds_of_model_agree(tiny_folder, family, recipe):
     right = minite.tensor_stats(theirs, lambda: theirs(torch.tensor([tokens])))
     assert left.keys() == right.keys()
     for name, stats in left.items():
-        assert stats["weight"] == right[name]["weight"] and 0.08 < stats["weight"].error < 0.1
+        low, high = (0.02, 0.03) if recipe == "fp8" else (0.08, 0.1)
+        assert stats["weight"] == right[name]["weight"] and low < stats["weight"].error < high
         assert stats["input"].error == pytest.approx(right[name]["input"].error, rel=0.1)
 
 

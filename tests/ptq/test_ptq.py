@@ -68,7 +68,7 @@ def test_distill_writes_a_model_that_trains_without_a_gap(cli, tiny_chat, tiny_r
     assert (status, json.loads(printed)["gap_max_abs"]) == (0, 0)
 
 
-@pytest.mark.parametrize("fallback", ["bf16", "fp8"])
+@pytest.mark.parametrize("fallback", ["bf16", "fp8", "w8a8"])
 def test_sensitivity_finds_and_spares_a_fragile_gemm(cli, tiny_chat, prompts, tmp_path, fallback):
     folder = shutil.copytree(tiny_chat, tmp_path / "model")
     weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
@@ -87,6 +87,8 @@ def test_sensitivity_finds_and_spares_a_fragile_gemm(cli, tiny_chat, prompts, tm
     assert result["kl_after"] < result["kl_before"]
     recipe = minite.Recipe.resolve(tmp_path / "recipe.yaml")
     assert recipe.zero_gap
-    assert recipe.policy_for("model.layers.0.self_attn.v_proj")["activations"] == fallback
+    policy = recipe.policy_for("model.layers.0.self_attn.v_proj")
+    types = {"bf16": ("bf16", "bf16"), "fp8": ("nvfp4", "fp8"), "w8a8": ("fp8", "fp8")}
+    assert (policy["weights"], policy["activations"]) == types[fallback]
     assert cli(*command)[0] == 2
     assert "layers.0.self_attn.[qkv]_proj" in cli(*command, "--overwrite", "--slowdown", 0)[1]

@@ -137,3 +137,14 @@ def test_a_bad_file_is_named(content, message, tmp_path):
     (tmp_path / "recipe.yaml").write_text(content, "utf-8")
     with pytest.raises(minite.InputError, match=f"recipe.yaml.*{message}"):
         Recipe.resolve(tmp_path / "recipe.yaml")
+
+
+def test_fp8_weights_bring_their_activations_and_row_scales():
+    assert str(Recipe.resolve("nvfp4,weights=fp8")) == "fp8"
+    mixed = Recipe.resolve("w4a16,weight_block=2d,mlp:weights=fp8")
+    for recipe in (mixed, Recipe.named("fp8").everywhere(activations="bf16")):
+        policy = recipe.policy_for(UP)
+        fields = [policy[name] for name in ("activations", "weight_outer", "weight_block")]
+        assert fields == ["fp8", "row", "1d"]
+    with pytest.raises(minite.InputError, match="weights=fp8 needs activations=fp8, got"):
+        Recipe.resolve("fp8,activations=bf16")

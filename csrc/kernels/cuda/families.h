@@ -24,6 +24,9 @@ void quantize_with_feedback(const QuantizeArgs& args, Stream stream);
 // and within each 64 stores the four-byte word j of block t at word 4 * j + t.
 enum class Widened : uint8_t { kE4M3, kBf16 };
 
+// Where kE4M3 stores a word of a row.
+MINITE_INLINE int e4m3_word_place(int word) { return word / 16 * 16 + word % 4 * 4 + word / 4 % 4; }
+
 // GemmBackend::prepare for every CUDA back end.
 void prepare_rows(const PrepareArgs& args, Widened widened, Stream stream);
 

@@ -1,4 +1,5 @@
-// amax and quantising to the standard NVFP4 layout. The arithmetic is that of csrc/format.
+// amax and quantising to the standard NVFP4 layout or FP8. The arithmetic is that of csrc/format.
+#include "format/fp8.h"
 #include "kernels/cuda/collective.cuh"
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/octet.cuh"
@@ -86,6 +87,20 @@ __global__ void __launch_bounds__(kThreads) quantize_blocks(QuantizeArgs args) {
   reinterpret_cast<uint64_t*>(args.codes)[block] = encode_block(kRule, values, scale, outer);
 }
 
+// One thread for each eight values of a row.
+__global__ void __launch_bounds__(kThreads)
+    quantize_octets(Matrix x, const float* amax, uint64_t* out) {
+  const int64_t octet = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t row = octet / (x.k / kOctet);
+  if (row >= x.rows) return;
+  const Floats8 values = cuda::load_floats(x.bf16 + octet * kOctet);
+  const float encode = fp8_encode_scale(amax[row]);
+  uint64_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) bytes |= uint64_t{encode_e4m3(values[i] * encode)} << (8 * i);
+  out[octet] = bytes;
+}
+
 LaunchShape shape_for(int64_t threads) {
   return {.grid = static_cast<unsigned>(ceil_div(threads, kThreads)), .block = kThreads};
 }
@@ -100,6 +115,12 @@ class CudaFormatKernels final : public FormatKernels {
     check(cudaMemsetAsync(out, 0, sizeof(float), static_cast<cudaStream_t>(stream)), "amax");
     const int64_t blocks = ceil_div(x.rows * x.k, kThreads * kOctet);
     launch("amax", matrix_amax, one_wave(matrix_amax, kThreads, blocks), stream, x, out);
+  }
+
+  void quantize_fp8(const Matrix& x, const float* amax, uint8_t* out,
+                    Stream stream) const override {
+    launch("quantize", quantize_octets, shape_for(x.rows * x.k / kOctet), stream, x, amax,
+           reinterpret_cast<uint64_t*>(out));
   }
 
   void quantize(const QuantizeArgs& args, Stream stream) const override {

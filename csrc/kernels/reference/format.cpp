@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "format/fp8.h"
 #include "kernels/reference/families.h"
 
 namespace minite::reference {
@@ -89,6 +90,12 @@ class Format final : public FormatKernels {
       float& largest = out[per_row ? row : 0];
       for (int64_t i = 0; i < x.k; ++i) largest = max_magnitude(largest, element(x, row, i));
     }
+  }
+
+  void quantize_fp8(const Matrix& x, const float* amax, uint8_t* out,
+                    Stream /*stream*/) const override {
+    for (int64_t i = 0; i < x.rows * x.k; ++i)
+      out[i] = encode_e4m3(to_float(x.bf16[i]) * fp8_encode_scale(amax[i / x.k]));
   }
 
   void quantize(const QuantizeArgs& args, Stream /*stream*/) const override {

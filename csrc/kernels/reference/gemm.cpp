@@ -38,7 +38,7 @@ float quantize_row(const PrepareArgs& args, const std::vector<Bf16>& values, Bf1
     const float encode = fp8_encode_scale(amax);
     for (int64_t i = 0; i < args.k; ++i)
       out[i] = to_bf16(decode_e4m3(encode_e4m3(to_float(values[i]) * encode)));
-    return fp8_multiplier(amax);
+    return fp8_row_multiplier(amax, own_amax);
   }
   const Rule rule = args.format.rule;
   const OuterScale outer = outer_scale(rule, amax);
@@ -57,6 +57,7 @@ float weight_at(const GemmArgs& args, int64_t index) {
   if (args.format.weights == NumberFormat::kBf16)
     return to_float(static_cast<const Bf16*>(args.weight)[index]);
   const auto* codes = static_cast<const uint8_t*>(args.weight);
+  if (args.format.weights == NumberFormat::kFp8) return decode_e4m3(codes[index]);
   const uint8_t* scales = codes + args.n * args.k / 2;
   return decode_e2m1((codes[index / 2] >> (4 * (index % 2))) & 0xFU) *
          decode_e4m3(scales[index / kBlockSize]);
@@ -84,29 +85,31 @@ class Gemm final : public GemmBackend {
   }
 
   [[nodiscard]] std::string refusal(LinearFormat format) const override {
-    if (format.weights == NumberFormat::kFp8) return "weights must be bf16 or nvfp4, not fp8";
-    if (format.weights == NumberFormat::kBf16 && format.activations != NumberFormat::kBf16) {
-      return "bf16 weights take bf16 activations only";
+    if (format.weights != NumberFormat::kNvfp4 && format.activations != format.weights) {
+      return "bf16 and fp8 weights take activations of their own type only";
     }
     return {};
   }
 
   [[nodiscard]] int64_t weight_bytes(LinearFormat format, int64_t n, int64_t k) const override {
-    return format.weights == NumberFormat::kBf16 ? 2 * n * k : n * k / 2 + n * k / kBlockSize;
+    if (format.weights == NumberFormat::kBf16) return 2 * n * k;
+    return code_bytes(format.weights, n * k) + scale_bytes(format.weights, n * k);
   }
 
   void pack_weight(const PackArgs& args, Stream /*stream*/) const override {
-    const int64_t count = args.n * args.k;
+    const int64_t codes = code_bytes(args.format.weights, args.n * args.k);
     auto* packed = static_cast<uint8_t*>(args.packed);
-    std::copy_n(args.codes, count / 2, packed);
-    std::copy_n(args.block_scales, count / kBlockSize, packed + count / 2);
+    std::copy_n(args.codes, codes, packed);
+    std::copy_n(args.block_scales, scale_bytes(args.format.weights, args.n * args.k),
+                packed + codes);
   }
 
   void unpack_weight(const PackArgs& args, Stream /*stream*/) const override {
-    const int64_t count = args.n * args.k;
+    const int64_t codes = code_bytes(args.format.weights, args.n * args.k);
     const auto* packed = static_cast<const uint8_t*>(args.packed);
-    std::copy_n(packed, count / 2, args.codes);
-    std::copy_n(packed + count / 2, count / kBlockSize, args.block_scales);
+    std::copy_n(packed, codes, args.codes);
+    std::copy_n(packed + codes, scale_bytes(args.format.weights, args.n * args.k),
+                args.block_scales);
   }
 
   [[nodiscard]] int64_t operand_bytes(LinearFormat /*format*/, int64_t rows,

@@ -22,7 +22,7 @@ Linear bare_linear(const TextFields& format, c10::Device device, int64_t n = 0, 
 }
 
 int64_t weight_bytes(const Linear& linear) {
-  TORCH_CHECK_VALUE(linear.policy.weights == NumberType::kNvfp4, "only nvfp4 weights are packed");
+  TORCH_CHECK_VALUE(linear.policy.weights != NumberType::kBf16, "bf16 weights are not packed");
   TORCH_CHECK_VALUE(linear.n > 0, "a packed weight needs at least one row, got ", linear.n);
   Checker("a packed weight", linear.engine.device).whole_blocks("k", linear.k);
   return linear.engine.kernels->gemm.weight_bytes(linear.format(), linear.n, linear.k);
@@ -39,10 +39,10 @@ at::Tensor pack_weight_op(const at::Tensor& codes, const at::Tensor& block_scale
   const OpScope scope(codes.device());
   const Checker check("pack_weight", codes.device());
   check.form("codes", codes, at::kByte, {kAnySize, kAnySize});
-  Linear linear = bare_linear(format, codes.device(), codes.size(0), 2 * codes.size(1));
+  Linear linear = bare_linear(format, codes.device(), codes.size(0));
+  linear.k = codes.size(1) * (linear.policy.weights == NumberType::kFp8 ? 1 : 2);
   linear.weight = allocate_zeros({weight_bytes(linear)}, at::kByte, codes.device());
-  pack_codes(linear, {dense(codes), check.input("block_scales", block_scales, at::kByte,
-                                                {linear.n, linear.k / kBlockSize})});
+  pack_codes(linear, checked_codes(check, linear, {codes, block_scales}));
   return linear.weight;
 }
 

@@ -23,8 +23,8 @@ void for_each_matrix(const Linear& linear, const Codes& codes, Visit visit) {
     visit({.format = linear.format(),
            .n = linear.n,
            .k = linear.k,
-           .codes = pointer<uint8_t>(codes.codes) + row * linear.k / 2,
-           .block_scales = pointer<uint8_t>(codes.block_scales) + row * linear.k / kBlockSize,
+           .codes = pointer<uint8_t>(codes.codes) + row * codes.codes.size(1),
+           .block_scales = pointer<uint8_t>(codes.block_scales) + row * codes.block_scales.size(1),
            .packed = pointer<uint8_t>(linear.weight) + row / linear.n * linear.weight.stride(0)});
   }
 }
@@ -122,7 +122,7 @@ Linear make_linear(const std::string& name, const LinearPolicy& policy, LinearSh
   const auto [n, k, experts] = shape;
   const Checker check(name, device);
   check.whole_blocks("the number of input features", k);
-  const bool quantised = policy.weights == NumberType::kNvfp4;
+  const bool quantised = policy.weights != NumberType::kBf16;
   const bool narrow_backward =
       policy.backward == BackwardMode::kFp8 || policy.backward == BackwardMode::kNvfp4;
   if (quantised && policy.weight_tiles) {
@@ -174,11 +174,20 @@ void pack_codes(const Linear& linear, const Codes& codes) {
 }
 
 Codes unpack_codes(const Linear& linear) {
-  Codes codes = allocate_codes(linear.total_rows(), linear.k, linear.engine.device);
+  Codes codes =
+      allocate_codes(linear.format().weights, linear.total_rows(), linear.k, linear.engine.device);
   for_each_matrix(linear, codes, [&](const PackArgs& args) {
     linear.engine.kernels->gemm.unpack_weight(args, linear.engine.stream());
   });
   return codes;
+}
+
+Codes checked_codes(const Checker& check, const Linear& linear, const Codes& codes) {
+  const NumberFormat format = linear.format().weights;
+  const int64_t rows = linear.total_rows();
+  return {check.input("codes", codes.codes, at::kByte, {rows, code_bytes(format, linear.k)}),
+          check.input("block_scales", codes.block_scales, at::kByte,
+                      {rows, scale_bytes(format, linear.k)})};
 }
 
 void for_expert_batches(const Linear& linear, const at::Tensor& weights,

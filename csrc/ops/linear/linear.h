@@ -32,7 +32,7 @@ struct Linear {
   int64_t experts = 0;
   bool grouped = false;      // in the layout for experts
   at::Tensor weight{};       // BF16 [n, k], or bytes in the back end's layout
-  at::Tensor multipliers{};  // FP32 [n], with NVFP4 weights
+  at::Tensor multipliers{};  // FP32 [n], with quantised weights
   at::Tensor bias{};         // BF16 [n], optional
   at::Tensor input_amax{};   // FP32 [1], with a static activation scale
   bool calibrating = false;  // inputs raise input_amax
@@ -84,10 +84,13 @@ void for_expert_batches(const Linear& linear, const at::Tensor& weights,
 void pack_linear(const Linear& linear, std::span<const at::Tensor> parts,
                  const at::Tensor& amax = {}, const at::Tensor& feedback = {});
 
-// Between a layer's NVFP4 weight and the standard layout, in which experts follow one another.
+// Between a layer's quantised weight and the standard layout, in which experts follow one another.
 // Neither touches the multipliers.
 void pack_codes(const Linear& linear, const Codes& codes);
 Codes unpack_codes(const Linear& linear);
+
+// Codes from outside, if they have the layer's shape.
+Codes checked_codes(const Checker& check, const Linear& linear, const Codes& codes);
 
 // Writes `parts`, stacked by rows and rounded, into `out`.
 void stack_rows(const at::Tensor& out, std::span<const at::Tensor> parts);

@@ -56,15 +56,16 @@ LinearGradients bf16_backward(const Linear& linear, const LinearBackwardInput& i
 // with SwiGLU they then need not exist at all.
 Fp8Source values_source(const Linear& linear, const LinearBackwardInput& input,
                         const at::Tensor& sources) {
-  if (linear.policy.activations != NumberType::kNvfp4 || linear.input_amax.defined() ||
-      !input.multipliers.defined()) {
+  if (linear.input_amax.defined() || !input.multipliers.defined()) {
     const at::Tensor values = values_of(linear, input);
     return {values, amax_of(linear.engine, values, /*per_row=*/false), sources};
   }
   const bool swiglu = !input.values.defined();
-  return {swiglu ? input.gate_up : input.values,
-          input.multipliers.amax(0, /*keepdim=*/true).mul_(rule_range(linear.policy.rule)), sources,
-          swiglu};
+  const bool fp8 = linear.policy.activations == NumberType::kFp8;
+  at::Tensor amax = input.multipliers.amax(0, /*keepdim=*/true)
+                        .mul_(fp8 ? kE4M3Max : rule_range(linear.policy.rule));
+  if (fp8) amax = amax.to(at::kBFloat16).to(at::kFloat);  // restores its last bit
+  return {swiglu ? input.gate_up : input.values, amax, sources, swiglu};
 }
 
 LinearGradients fp8_backward(const Linear& linear, const LinearBackwardInput& input) {
@@ -116,7 +117,7 @@ LinearGradients nvfp4_backward(const Linear& linear, const LinearBackwardInput& 
 
 bool needs_copy(const LinearPolicy& policy) {
   return policy.backward != BackwardMode::kBf16 &&
-         (policy.backward != BackwardMode::kDequantized || policy.weights == NumberType::kNvfp4);
+         (policy.backward != BackwardMode::kDequantized || policy.weights != NumberType::kBf16);
 }
 
 // The layer with the copy that packing would have left it.
@@ -138,7 +139,7 @@ Linear with_copy(Linear linear, const at::Tensor& rounded) {
 int64_t backward_copy_width(const LinearPolicy& policy, Copies copies) {
   if (copies == Copies::kNone || copies == Copies::kFromMasters) return 0;
   if (policy.backward == BackwardMode::kFp8) return 1;
-  const bool saves_a_cast = policy.weights == NumberType::kNvfp4 && copies == Copies::kAll;
+  const bool saves_a_cast = policy.weights != NumberType::kBf16 && copies == Copies::kAll;
   return needs_copy(policy) || saves_a_cast ? 2 : 0;
 }
 
@@ -162,7 +163,7 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
   const bool fp8 = policy.backward == BackwardMode::kFp8;
   if (!fp8 && amax.defined() &&
       (policy.backward == BackwardMode::kDequantized || policy.weight_tiles)) {
-    copy.flatten(0, -2).copy_(dequantize(codes, amax_by_row(amax, rounded), policy.rule));
+    copy.flatten(0, -2).copy_(dequantize_weight(policy, codes, amax_by_row(amax, rounded)));
     return;
   }
   const int64_t count = std::max<int64_t>(linear.experts, 1);

@@ -34,9 +34,9 @@ at::Tensor decode_block_scales(const at::Tensor& block_scales) {
 
 }  // namespace
 
-Codes allocate_codes(int64_t rows, int64_t k, c10::Device device) {
-  return {allocate({rows, k / 2}, at::kByte, device),
-          allocate({rows, k / kBlockSize}, at::kByte, device)};
+Codes allocate_codes(NumberFormat format, int64_t rows, int64_t k, c10::Device device) {
+  return {allocate({rows, code_bytes(format, k)}, at::kByte, device),
+          allocate({rows, scale_bytes(format, k)}, at::kByte, device)};
 }
 
 at::Tensor amax_of(const Engine& engine, const at::Tensor& x, bool per_row) {
@@ -48,7 +48,7 @@ at::Tensor amax_of(const Engine& engine, const at::Tensor& x, bool per_row) {
 
 Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax, Rule rule,
                bool tiles, const at::Tensor& feedback) {
-  Codes result = allocate_codes(x.size(0), x.size(1), engine.device);
+  Codes result = allocate_codes(NumberFormat::kNvfp4, x.size(0), x.size(1), engine.device);
   if (x.numel() == 0) return result;
   engine.kernels->format.quantize({.x = matrix_of(x),
                                    .rule = rule,
@@ -59,6 +59,14 @@ Codes quantize(const Engine& engine, const at::Tensor& x, const at::Tensor& amax
                                    .block_scales = pointer<uint8_t>(result.block_scales),
                                    .feedback = table_of(feedback)},
                                   engine.stream());
+  return result;
+}
+
+Codes quantize_fp8(const Engine& engine, const at::Tensor& x, const at::Tensor& amax) {
+  Codes result = allocate_codes(NumberFormat::kFp8, x.size(0), x.size(1), engine.device);
+  if (x.numel() == 0) return result;
+  engine.kernels->format.quantize_fp8(matrix_of(x), pointer<float>(amax),
+                                      pointer<uint8_t>(result.codes), engine.stream());
   return result;
 }
 

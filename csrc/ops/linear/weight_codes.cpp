@@ -15,6 +15,9 @@ at::IntArrayRef row_shape(const at::Tensor& weight) {
   return weight.sizes().slice(0, weight.dim() - 1);
 }
 
+// A product, as torch divides by a number with other bits on a GPU than on the CPU.
+at::Tensor fp8_multipliers(const at::Tensor& amax) { return amax.mul(1.0F / kE4M3Max); }
+
 at::Tensor checked_table(const at::Tensor& lines, const at::Tensor& weight) {
   at::Tensor table = Checker("rounding", weight.device())
                          .input("a table", lines, at::kBFloat16, {weight.size(-1), kAnySize});
@@ -51,12 +54,24 @@ at::Tensor shared_amax(const LinearPolicy& policy, std::span<const at::Tensor> p
 WeightCodes quantize_weight(const Engine& engine, const LinearPolicy& policy,
                             const at::Tensor& weight, const at::Tensor& agreed,
                             const at::Tensor& feedback) {
+  if (policy.weights == NumberType::kFp8) {
+    const at::Tensor amax = weight_amax(engine, policy, weight);
+    return {quantize_fp8(engine, weight.flatten(0, -2), amax), amax, fp8_multipliers(amax)};
+  }
   const bool feeds_back = feedback.defined() && !policy.weight_tiles;
   const at::Tensor amax = agreed.defined() ? agreed : weight_amax(engine, policy, weight);
   return {
       quantize(engine, weight.flatten(0, -2), amax_by_row(amax, weight), policy.rule,
                policy.weight_tiles, feeds_back ? checked_table(feedback, weight) : at::Tensor()),
       amax, amax.mul(outer_multiplier(policy.rule, 1.0F))};
+}
+
+at::Tensor dequantize_weight(const LinearPolicy& policy, const Codes& codes,
+                             const at::Tensor& amax) {
+  if (policy.weights == NumberType::kNvfp4) return dequantize(codes, amax, policy.rule);
+  return codes.codes.view(at::kFloat8_e4m3fn)
+      .to(at::kFloat)
+      .mul_(fp8_multipliers(amax).unsqueeze(1));
 }
 
 at::Tensor amax_by_row(const at::Tensor& amax, const at::Tensor& weight) {

@@ -1,5 +1,6 @@
-// From a weight to NVFP4: which rows share an outer scale, and how the values round. The packed
-// store, the sharded sync, export and the drop-in layers all come here, and so hold the same bits.
+// From a weight to NVFP4 or FP8: which rows share an outer scale, and how the values round. The
+// packed store, the sharded sync, export and the drop-in layers all come here, and so hold the same
+// bits.
 //
 // A weight is dense BF16: [n, k] with all the layers of one GEMM stacked by rows, or [experts, n,
 // k].
@@ -29,10 +30,14 @@ at::Tensor shared_amax(const LinearPolicy& policy, std::span<const at::Tensor> p
 
 // With `agreed`, from shared_amax, `weight` may be only some of the rows. With `feedback` (see
 // format/feedback.h), which experts share, values round for the error in the layer's output. 2D
-// blocks take none, as their rows cannot choose scales apart.
+// blocks take none, as their rows cannot choose scales apart, and FP8 always rounds to nearest.
 WeightCodes quantize_weight(const Engine& engine, const LinearPolicy& policy,
                             const at::Tensor& weight, const at::Tensor& agreed = {},
                             const at::Tensor& feedback = {});
+
+// FP32 [rows, k]: the values that `codes` stand for. `amax` is as amax_by_row gives it.
+at::Tensor dequantize_weight(const LinearPolicy& policy, const Codes& codes,
+                             const at::Tensor& amax);
 
 // An amax of `weight` as the format's kernels take it: [1], or one for each row.
 at::Tensor amax_by_row(const at::Tensor& amax, const at::Tensor& weight);

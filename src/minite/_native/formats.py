@@ -11,9 +11,9 @@ from minite._native.recipes import Policy
 
 class WeightCodes(NamedTuple):
     codes: Tensor
-    """uint8 [..., n, k / 2]."""
+    """uint8 [..., n, k / 2], or FP8's [..., n, k]."""
     block_scales: Tensor
-    """uint8 [..., n, k / 16]."""
+    """uint8 [..., n, k / 16], or FP8's [..., n, 0]."""
     multipliers: Tensor
     """What turns code times block scale into a value. It broadcasts over the rows, [..., n]."""
     amax: Tensor

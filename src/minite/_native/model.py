@@ -47,7 +47,7 @@ class Slot(NamedTuple):
 
     @property
     def is_quantised(self) -> bool:
-        return self.policy.get("weights") == "nvfp4"
+        return self.policy.get("weights") in ("nvfp4", "fp8")
 
 
 class StoredCodes(NamedTuple):
@@ -55,6 +55,7 @@ class StoredCodes(NamedTuple):
 
     codes: Tensor
     block_scales: Tensor
+    """Without columns, for FP8."""
     multipliers: Tensor
     """Float32, one for each row."""
 

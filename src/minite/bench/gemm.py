@@ -89,10 +89,10 @@ def _ours(recipe: Recipe, quantising: bool, x: Tensor, weight: Tensor) -> Produc
     fields = {key: getattr(recipe, key) for key in ("weights", "activations", "rule", "backend")}
     n, k = weight.shape
     stored, multipliers = weight, None
-    if recipe.weights == "nvfp4":
+    if recipe.weights != "bf16":
         q = quantize_weight(weight, fields)
         stored = gemm.pack_weight(q.codes, q.block_scales, fields)
-        multipliers = q.multipliers.repeat(n)
+        multipliers = q.multipliers.expand(n).contiguous()
     is_static = recipe.activations != "bf16" and recipe.activation_outer == "static"
     prepare = partial(
         gemm.prepare, x, fields, amax=x.abs().max().float()[None] if is_static else None

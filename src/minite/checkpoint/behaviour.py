@@ -24,7 +24,7 @@ _INPUT_FACTOR = 200.0
 def compare_behaviour(
     copy: ModelReader, model: ModelReader, made_by: Recipe | None, device: str
 ) -> tuple[float, list[Fault]]:
-    """The KL from `model` in BF16 to `copy` with BF16 activations, and the faults."""
+    """The KL from `model` in BF16 to `copy` with BF16 activations for NVFP4, and the faults."""
 
     def load(reader: ModelReader, recipe: Recipe | str) -> Model:
         return Model.from_pretrained(reader.folder, recipe, device, masters=False)
@@ -36,8 +36,9 @@ def compare_behaviour(
         return watched.input_amax
 
     text, exact = _probe(load(model, "bf16"))
-    recipe = made_by or Recipe.resolve("nvfp4,rule=max" if copy.layout else "bf16")
-    recipe = recipe.everywhere(activations="bf16", backend="auto")
+    usual_recipe = "nvfp4,rule=max" if copy.has_nvfp4 else "fp8" if copy.layout else "bf16"
+    recipe = made_by or Recipe.resolve(usual_recipe)
+    recipe = recipe.everywhere(activations="bf16", activation_outer="row", backend="auto")
     loaded, online = (load(source, recipe).logits(*text) for source in (copy, model))
     kl, usual = divergence(exact, loaded), divergence(exact, online)
 

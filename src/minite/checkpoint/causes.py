@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from minite.model.layouts import PackedWeight, decoded
+from minite.model.layouts import PackedWeight, StoredWeight, decoded
 
 # Sound NVFP4 has a relative RMS error of about 0.1, and keeps the values' size to about 1%.
 _LARGEST_ERROR = 0.25
@@ -36,7 +36,7 @@ def resembles(values: Tensor, wanted: Tensor) -> bool:
     )
 
 
-def likely_cause(weight: Tensor | PackedWeight, layer: str, gemm: Mapping[str, Tensor]) -> str:
+def likely_cause(weight: StoredWeight, layer: str, gemm: Mapping[str, Tensor]) -> str:
     """`gemm` has the right values of `layer`, and of the layers that are fused with it."""
     wanted = gemm[layer]
     if isinstance(weight, PackedWeight):

@@ -1,23 +1,37 @@
-"""The config keys by which other engines recognise an NVFP4 checkpoint."""
+"""The config keys by which other engines recognise a quantised checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from minite.model.layouts import BLOCK_SIZE, MODELOPT, Layout, fused_name
+from minite.model.layouts import (
+    BLOCK_SIZE,
+    FP8_FORMAT,
+    MIXED_FORMAT,
+    MODELOPT,
+    NVFP4_FORMAT,
+    Layout,
+    fused_name,
+)
 from minite.support.build import VERSION
 
 W4A4 = "NVFP4"
 W4A16 = "W4A16_NVFP4"
+W8A8 = "FP8_PER_CHANNEL_PER_TOKEN"
 
 _NUMBERS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
 _GROUPED = _NUMBERS | {"strategy": "tensor_group", "symmetric": True}
 # compressed-tensors 0.12 rejects `scale_dtype`, so weights, whose default it is, go without. For
 # activations later versions need it, or they leave the block scales unrounded.
 _GROUPED_INPUTS = _GROUPED | {"dynamic": "local", "scale_dtype": "torch.float8_e4m3fn"}
+_BYTES = {"num_bits": 8, "type": "float"}
+_FP8_GROUP = {
+    "weights": _BYTES | {"dynamic": False, "strategy": "channel"},
+    "input_activations": _BYTES | {"dynamic": True, "strategy": "token"},
+}
 
 
 def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> dict[str, Any]:
-    """The part of config.json. `schemes` has W4A4, W4A16 or None for each linear layer."""
+    """The part of config.json. `schemes` has each linear layer's, or None."""
     if layout is MODELOPT:
         own = modelopt_config(schemes)
         settings = dict(own["quantization"])
@@ -29,12 +43,18 @@ def quantization_config(layout: Layout, schemes: Mapping[str, str | None]) -> di
             "config_groups": _groups(schemes, _NUMBERS, _NUMBERS),
             **settings,
         }
+    groups = _groups(schemes, _GROUPED, _GROUPED_INPUTS)
+    formats = [FP8_FORMAT if scheme == W8A8 else NVFP4_FORMAT for scheme in _used(schemes)]
+    is_mixed = len(set(formats)) > 1
+    if is_mixed:
+        for group, own_format in zip(groups.values(), formats, strict=True):
+            group["format"] = own_format
     return {
         "quant_method": "compressed-tensors",
-        "format": "nvfp4-pack-quantized",
+        "format": MIXED_FORMAT if is_mixed else next(iter(formats), NVFP4_FORMAT),
         "quantization_status": "compressed",
         "ignore": [layer for layer, scheme in schemes.items() if scheme is None],
-        "config_groups": _groups(schemes, _GROUPED, _GROUPED_INPUTS),
+        "config_groups": groups,
     }
 
 
@@ -53,6 +73,8 @@ def modelopt_config(schemes: Mapping[str, str | None]) -> dict[str, Any]:
         "group_size": BLOCK_SIZE,
         "exclude_modules": list(dict.fromkeys(plain)),
     }
+    if used == [W8A8]:
+        del settings["group_size"]
     if len(used) > 1:
         settings["quantized_layers"] = {
             layer: {"quant_algo": scheme, "group_size": BLOCK_SIZE}
@@ -65,7 +87,7 @@ def modelopt_config(schemes: Mapping[str, str | None]) -> dict[str, Any]:
 
 
 def _used(schemes: Mapping[str, str | None]) -> list[str]:
-    return [scheme for scheme in (W4A4, W4A16) if scheme in schemes.values()]
+    return [scheme for scheme in (W4A4, W4A16, W8A8) if scheme in schemes.values()]
 
 
 def _groups(
@@ -76,5 +98,6 @@ def _groups(
     for index, scheme in enumerate(used):
         members = [layer for layer in schemes if schemes[layer] == scheme]
         group = {"targets": members if len(used) > 1 else ["Linear"], "weights": weights}
-        groups[f"group_{index}"] = group | ({"input_activations": inputs} if scheme == W4A4 else {})
+        own = {W4A4: {"input_activations": inputs}, W4A16: {}, W8A8: _FP8_GROUP}[scheme]
+        groups[f"group_{index}"] = group | own
     return groups

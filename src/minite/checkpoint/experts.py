@@ -25,8 +25,8 @@ def mixed_by_recipe(
 
     def scheme(layer: str) -> str:
         policy = recipe.policy_for(layer)
-        if policy["weights"] == "bf16":
-            return "BF16"
+        if policy["weights"] != "nvfp4":
+            return policy["weights"].upper()
         has_scale = calibrated is None or layer in calibrated
         return "W4A4" if policy["activations"] == "nvfp4" and has_scale else "W4A16"
 

@@ -18,6 +18,7 @@ from minite.checkpoint.origin import find_origin
 from minite.checkpoint.packed import (
     Item,
     check_exportable,
+    check_fp8,
     find_layout,
     quantized_items,
     stored_tensors,
@@ -27,6 +28,7 @@ from minite.model import Model, ModelConfig, files, parameter_shapes
 from minite.model.layouts import (
     MODELOPT,
     NOTES_FILE,
+    Fp8Weight,
     Layout,
     PackedWeight,
     decoded,
@@ -72,13 +74,16 @@ def export(
             )
         if layout:
             experts.refuse(experts.mixed_in_files(reader, shapes))
+        if reader.is_w8a8:
+            stored = (layer for item in shapes.items() for layer in stored_layers(*item))
+            check_fp8(layout, filter(reader.is_fp8, stored), reader.has_nvfp4)
         notes["recipe"] = reader.notes.get("recipe")
         items = _stored_items(reader, shapes)
     else:
         chosen = (
             Recipe.resolve(recipe or source.recipe or "nvfp4") if layout else Recipe.named("bf16")
         )
-        check_exportable(chosen, shapes)
+        check_exportable(chosen, shapes, layout)
         policies = [chosen.policy_for(layer_of(name)) for name in shapes if is_linear(name)]
         if layout and all(policy["weights"] == "bf16" for policy in policies):
             raise InputError(
@@ -108,6 +113,8 @@ def export(
     used = list(schemes.values())
     counts = {"w4a4": configs.W4A4, "w4a16": configs.W4A16, "bf16": None}
     layers = {name: used.count(scheme) for name, scheme in counts.items()}
+    if configs.W8A8 in used:
+        layers["w8a8"] = used.count(configs.W8A8)
     return {"out": str(target), "format": format, "bytes": num_bytes, "layers": layers}
 
 
@@ -133,7 +140,7 @@ def _stored_items(reader: ModelReader, shapes: Shapes) -> Iterator[Item]:
             yield name, reader.read(name, shape).bfloat16()
             continue
         for layer, weight in reader.layers(name, shape).items():
-            is_plain = isinstance(weight, Tensor)
+            is_plain = isinstance(weight, Tensor) or (reader.is_fp8(layer) and not reader.is_w8a8)
             yield (f"{layer}.weight", decoded(weight).bfloat16()) if is_plain else (layer, weight)
 
 
@@ -145,6 +152,8 @@ def _noting(
         if layout and isinstance(value, PackedWeight):
             scales = {"amax": value.amax, "span": value.span, "input_amax": value.input_amax}
             notes[name] = {key: scale for key, scale in scales.items() if scale is not None}
+        elif layout and isinstance(value, Fp8Weight):
+            notes[name] = {}  # Its tensors say all.
         yield from stored_tensors((name, value), layout).items()
 
 
@@ -189,7 +198,7 @@ def _schemes(shapes: Shapes, packed: Mapping[str, Mapping[str, float]]) -> dict[
     matrices[files.HEAD] = matrices.pop(files.EMBEDDINGS)
     schemes = dict.fromkeys(layer for item in matrices.items() for layer in stored_layers(*item))
     return schemes | {
-        layer: configs.W4A4 if "input_amax" in scales else configs.W4A16
+        layer: configs.W4A4 if "input_amax" in scales else configs.W4A16 if scales else configs.W8A8
         for layer, scales in packed.items()
     }
 

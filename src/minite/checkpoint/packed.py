@@ -11,8 +11,11 @@ from minite.checkpoint import experts
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     LAYOUTS,
+    MODELOPT,
+    Fp8Weight,
     Layout,
     PackedWeight,
+    StoredWeight,
     fused_groups,
     is_linear,
     layer_of,
@@ -25,7 +28,7 @@ from minite.support.errors import InputError, suggest
 
 FORMATS = (*LAYOUTS, "bf16")
 
-Item = tuple[str, Tensor | PackedWeight]
+Item = tuple[str, StoredWeight]
 """A tensor under its own name, or a packed weight under its layer's."""
 
 
@@ -51,7 +54,7 @@ def packed_weights(
     parameters = dict(model.named_parameters())
     if not parameters:
         raise InputError("packed_weights needs master weights: load the model with masters=True")
-    check_exportable(recipe, parameters)
+    check_exportable(recipe, parameters, layout)
     scales = getattr(model, "input_amax", {}) if input_amax is None else input_amax
     experts.refuse(experts.mixed_by_recipe(recipe, parameters, scales))
     items = quantized_items(
@@ -71,7 +74,9 @@ def find_layout(format: str) -> Layout | None:
     return LAYOUTS.get(format)
 
 
-def check_exportable(recipe: Recipe, parameters: Iterable[str]) -> None:
+def check_exportable(
+    recipe: Recipe, parameters: Iterable[str], layout: Layout | None = None
+) -> None:
     names = list(parameters)
     for pattern in (*recipe.keep_bf16, *recipe.overrides):
         if not any(name_matches(pattern, name) for name in [*names, "lm_head"]):
@@ -86,6 +91,21 @@ def check_exportable(recipe: Recipe, parameters: Iterable[str]) -> None:
             raise InputError(
                 f"{group[0]} has weight_outer=row, which neither layout can hold. "
                 "Export with weight_outer=tensor, or as bf16."
+            )
+    kinds = {
+        name: recipe.policy_for(layer_of(name))["weights"] for name in filter(is_linear, names)
+    }
+    check_fp8(layout, [name for name in kinds if kinds[name] == "fp8"], "nvfp4" in kinds.values())
+
+
+def check_fp8(layout: Layout | None, fp8_layers: Iterable[str], has_nvfp4: bool) -> None:
+    """Under ModelOpt's layout, vLLM reads row scales only for dense layers, and in no mix."""
+    for layer in fp8_layers if layout is MODELOPT else ():
+        if has_nvfp4 or ".experts." in layer:
+            where = "beside NVFP4 layers" if has_nvfp4 else "in experts"
+            raise InputError(
+                f"{layer_of(layer)} has FP8 weights with a scale for each row, which engines do "
+                f"not read from the modelopt layout {where}. Use the format compressed-tensors"
             )
 
 
@@ -134,6 +154,11 @@ def _quantized_layers(
         layer = next(name for name, matrix in layers.items() if not matrix.isfinite().all())
         raise InputError(f"{layer}.weight holds NaN or infinity, so it cannot be quantised")
     sizes, rule = [len(matrix) for matrix in layers.values()], policy["rule"]
+    if policy["weights"] == "fp8":
+        rows = made.codes.flatten(0, -2).split(sizes), made.multipliers.flatten().split(sizes)
+        for layer, codes, multipliers in zip(layers, *rows, strict=True):
+            yield layer, Fp8Weight(codes.clone(), multipliers.clone())
+        return
     by_row = made.amax.cpu().expand(weight.shape[:-1]).flatten()
     columns = made.codes.flatten(0, -2), made.block_scales.flatten(0, -2), by_row
     for layer, codes, scales, amax in zip(layers, *(c.split(sizes) for c in columns), strict=True):

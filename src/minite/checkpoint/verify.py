@@ -17,6 +17,7 @@ from minite.model.files import EMBEDDINGS, HEAD
 from minite.model.layouts import (
     BLOCK_SCALES,
     PackedWeight,
+    StoredWeight,
     decoded,
     fused_groups,
     fused_name,
@@ -155,9 +156,7 @@ class _Comparison:
         lost = name == HEAD and self._model.config.tied
         yield Fault(name, cause + ": the tied head was lost" * lost)
 
-    def _matches(
-        self, weight: Tensor | PackedWeight, wanted: Tensor, made: Tensor | PackedWeight | None
-    ) -> bool:
+    def _matches(self, weight: StoredWeight, wanted: Tensor, made: StoredWeight | None) -> bool:
         values = decoded(weight).float()
         self._verdict.tensors += 1
         self._verdict.worst_error = max(self._verdict.worst_error, relative_error(values, wanted))
@@ -165,7 +164,7 @@ class _Comparison:
             return resembles(values, wanted)
         return torch.equal(values, wanted if made is None else decoded(made))
 
-    def _unshared_scales(self, stored: Mapping[str, Tensor | PackedWeight]) -> Iterator[Fault]:
+    def _unshared_scales(self, stored: Mapping[str, StoredWeight]) -> Iterator[Fault]:
         packed = {name: w for name, w in stored.items() if isinstance(w, PackedWeight)}
         layout = self._copy.layout
         if layout is None or not packed:

@@ -23,7 +23,7 @@ def sensitivity(
     data: Data,
     recipe: str = "nvfp4",
     out: Annotated[Path | None, Option(help="A YAML file for the new recipe.")] = None,
-    fallback: Annotated[str, Option(help="bf16, or fp8 for the activations alone.")] = "bf16",
+    fallback: Annotated[str, Option(help="bf16, w8a8, or fp8 for the activations alone.")] = "bf16",
     flops: Annotated[
         float, Option(min=0, max=1, help="The most of the linear layers' FLOPs to spare.")
     ] = 0.1,

@@ -73,6 +73,10 @@ class _Watched:
 
     def add_weight(self, weight: Tensor, sharers: list[Tensor]) -> None:
         """`sharers` have one outer scale with it."""
+        if self.policy["weights"] == "fp8":
+            rows = _rounded(whole(weight)).flatten(0, -2)
+            self.sums["weight"].add(rows, *_fp8(rows, rows.abs().amax(1, keepdim=True)))
+            return
         outer, block, rule = (self.policy[k] for k in ("weight_outer", "weight_block", "rule"))
         shared = shared_amax(list(map(whole, sharers)), self.policy) if len(sharers) > 1 else None
         amax = None if shared is None else shared.item()
@@ -92,8 +96,7 @@ class _Watched:
         amax = x.abs().amax(1 if outer == "row" else (0, 1), keepdim=True)
         if self.static_amax is not None:
             amax.fill_(self.static_amax)
-        unit = amax.masked_fill(amax == 0, 448) / 448
-        sums.add(x, (x / unit).clamp(-448, 448).to(torch.float8_e4m3fn).float() * unit, amax)
+        sums.add(x, *_fp8(x, amax))
 
 
 def tensor_stats(
@@ -119,7 +122,7 @@ def _watch_model(model: Model, run: Callable[[], object]) -> dict[str, _Watched]
     layers = {
         name: _Watched(model.recipe.policy_for(name), model.input_amax.get(name))
         for name, policy in store.linear_layers().items()
-        if policy["weights"] == "nvfp4"
+        if policy["weights"] != "bf16"
     }
     fed = {
         f"model.layers.{index}.{step}": [
@@ -157,13 +160,19 @@ def _watch_layers(model: nn.Module, run: Callable[[], object]) -> dict[str, _Wat
 def _quantised_weights(model: nn.Module) -> Iterator[tuple[str, Layer, Any, Tensor]]:
     for name, module in model.named_modules():
         for part, projection in module.projections.items() if isinstance(module, Layer) else ():
-            if projection.policy["weights"] == "nvfp4":
+            if projection.policy["weights"] != "bf16":
                 full_name = name if part == "weight" else f"{name}.{part}"
                 yield full_name, module, projection, getattr(module, part)
 
 
 def _rounded(x: Tensor) -> Tensor:
     return x.bfloat16().float()
+
+
+def _fp8(x: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
+    """The rounded values, and the largest that they can be."""
+    unit = amax.masked_fill(amax == 0, 448) / 448
+    return (x / unit).clamp(-448, 448).to(torch.float8_e4m3fn).float() * unit, amax
 
 
 def _nvfp4(

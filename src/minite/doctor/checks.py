@@ -59,6 +59,9 @@ def _linear(x: Tensor, weight: Tensor, fields: dict[str, str]) -> Tensor:
             backend=fields["backend"],
         )
         weight = gemm.pack_weight(codes, scales, fields)
+    elif fields["weights"] == "fp8":
+        codes, scales, multipliers, _ = formats.quantize_weight(weight, fields)
+        weight = gemm.pack_weight(codes, scales, fields)
     operand = gemm.prepare(x, fields)
     return gemm.gemm(operand, weight, fields, multipliers=multipliers, k=x.shape[1]).double().cpu()
 

@@ -40,7 +40,7 @@ def error_table(
             exported = Path(scratch) / "export"
             static = recipe.everywhere(activation_outer="static")
             scales = load_for(sets, folder, static, device).input_amax
-            export(folder, exported, "modelopt", recipe, input_amax=scales, device=device)
+            export(folder, exported, "compressed-tensors", recipe, input_amax=scales, device=device)
         return list(_rows(folder, recipe, sets, exported, device))
 
 
@@ -65,11 +65,14 @@ def _rows(
 
     load_export = partial(load_for, sets, exported, device=device)
     yield row("BF16", None, exact, exact)
-    yield row("online NVFP4", "quantisation", online, exact)
+    yield row(
+        "online FP8" if recipe.weights == "fp8" else "online NVFP4", "quantisation", online, exact
+    )
     yield row("export, training recipe", "conversion", load_export(recipe), online)
     served = load_export(None)
     weights_only = served.recipe.everywhere(activations="bf16")
     if served.recipe.activations == "nvfp4":
         yield row("export, W4A4 static", "conversion", served, online)
     del served
-    yield row("export, W4A16", "conversion", load_export(weights_only), online)
+    if weights_only.weights == "nvfp4":
+        yield row("export, W4A16", "conversion", load_export(weights_only), online)

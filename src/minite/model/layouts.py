@@ -1,4 +1,4 @@
-"""How the ModelOpt and compressed-tensors layouts name and store an NVFP4 layer."""
+"""How the ModelOpt and compressed-tensors layouts name and store an NVFP4 or FP8 layer."""
 
 from __future__ import annotations
 
@@ -13,12 +13,19 @@ from minite._native import formats
 
 BLOCK_SIZE = 16
 BLOCK_SCALES = "weight_scale"
+"""Also the name of an FP8 layer's scales."""
 NOTES_FILE = "minite.json"
 """Holds the recipe and each amax, which the layouts have no place for."""
 INPUT_RANGE = formats.rule_range("max")
 """Other engines quantise activations by the rule `max`."""
 FP8_EXACT_WIDENING = 4.0
 """Stored `fp8_exact` block scales are this much larger: Marlin wants them at 2^-6 or more."""
+# The names of compressed-tensors for a whole checkpoint, or for a group of its layers.
+NVFP4_FORMAT, FP8_FORMAT, MIXED_FORMAT = (
+    "nvfp4-pack-quantized",
+    "float-quantized",
+    "mixed-precision",
+)
 
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _LINEAR = re.compile(r".*\.layers\.\d+\..*_proj(\.weight)?")
@@ -56,6 +63,21 @@ class PackedWeight:
 
 
 @dataclass(frozen=True)
+class Fp8Weight:
+    """A matrix of values `code * its row's multiplier`."""
+
+    codes: Tensor
+    """uint8, holding E4M3."""
+    multipliers: Tensor
+
+    def dequantize(self) -> Tensor:
+        return e4m3_values(self.codes).mul_(self.multipliers[:, None])
+
+
+StoredWeight = Tensor | PackedWeight | Fp8Weight
+
+
+@dataclass(frozen=True)
 class Layout:
     name: str
     codes: str
@@ -71,7 +93,14 @@ class Layout:
         scale = _float32(above) / _float32(below) if amax else _float32(1)
         return scale.clamp(limits.tiny, 1 / limits.tiny).reshape([1] if self.divides else [])
 
-    def tensors(self, layer: str, weight: PackedWeight) -> dict[str, Tensor]:
+    def tensors(self, layer: str, weight: PackedWeight | Fp8Weight) -> dict[str, Tensor]:
+        if isinstance(weight, Fp8Weight):
+            # Both layouts multiply by these. That of zeros is 1, as some tools divide by it too.
+            scales = weight.multipliers.where(weight.multipliers != 0, 1)
+            return {
+                f"{layer}.weight": weight.codes.view(torch.float8_e4m3fn),
+                f"{layer}.{BLOCK_SCALES}": scales if self is MODELOPT else scales[:, None],
+            }
         parts = {
             self.codes: weight.codes,
             BLOCK_SCALES: weight.block_scales.view(torch.float8_e4m3fn),
@@ -89,7 +118,7 @@ COMPRESSED_TENSORS = Layout(
 LAYOUTS = {layout.name: layout for layout in (MODELOPT, COMPRESSED_TENSORS)}
 
 
-def decoded(weight: Tensor | PackedWeight) -> Tensor:
+def decoded(weight: StoredWeight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
@@ -145,8 +174,8 @@ def fused_groups(names: Iterable[str]) -> list[list[str]]:
     return list(groups.values())
 
 
-def e4m3_values(scale_bytes: Tensor) -> Tensor:
-    return scale_bytes.view(torch.float8_e4m3fn).float()
+def e4m3_values(data: Tensor) -> Tensor:
+    return data.view(torch.float8_e4m3fn).float()
 
 
 def _float32(value: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Puts the codes of an NVFP4 checkpoint into a model as they are, without quantising again."""
+"""Puts the codes of a quantised checkpoint into a model as they are, without quantising again."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 from minite._native.model import PackedStore, StoredCodes
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
+    Fp8Weight,
     PackedWeight,
     e4m3_values,
     fused_groups,
@@ -18,6 +19,7 @@ from minite.model.layouts import (
 )
 from minite.model.reader import ModelReader, Shapes
 from minite.quant.recipe import Recipe
+from minite.support.errors import InputError
 
 # For each valid byte of a stored block scale: whether `fp8_exact` allows it, once narrowed again.
 _NARROWED = e4m3_values(torch.arange(0x7F, dtype=torch.uint8)) / FP8_EXACT_WIDENING
@@ -41,21 +43,31 @@ def fit_recipe(reader: ModelReader, shapes: Shapes, named: Recipe | None) -> Rec
     packed = [group for group in groups if all(map(reader.is_packed, group[1]))]
     recipe = named or _as_served(reader, packed)
 
-    kept, inexact, decoded = [], [], ["lm_head"] * _is_quantised(reader, ["lm_head"])
+    kept, inexact, fp8, decoded = [], [], [], ["lm_head"] * _is_quantised(reader, ["lm_head"])
     for names, layers in groups:
         policy = recipe.policy_for(names[0])
-        if not all(map(reader.is_packed, layers)):
+        if all(map(reader.is_fp8, layers)) and (reader.is_w8a8 or policy["weights"] == "fp8"):
+            fp8 += names if policy["weights"] == "nvfp4" else []
+        elif not all(map(reader.is_packed, layers)):
             kept += names if policy["weights"] != "bf16" else []
             decoded += names if _is_quantised(reader, layers) else []
+        elif policy["weights"] == "fp8":
+            raise InputError(
+                f"{reader.folder} holds {names[0]} as NVFP4, which weights=fp8 would quantise "
+                "again. Name no recipe, or w4a8, or use the model's BF16 checkpoint"
+            )
         elif policy["weights"] == "nvfp4" and policy["rule"] == "fp8_exact":
             inexact += [] if all(_is_fp8_exact(reader, layer) for layer in layers) else names
     if decoded:
         _warn(reader, f"{_some(decoded)} cannot run as stored, and will be decoded to BF16")
+    if fp8 and named:
+        _warn(reader, f"{_some(fp8)} will run as stored, with weights=fp8")
     if inexact:
         _warn(reader, f"the block scales of {_some(inexact)} need rule=max, not fp8_exact")
     if 0 < len(inexact) == sum(len(names) for names, _ in packed) and not recipe.overrides:
         recipe, inexact = recipe.replace(rule="max"), []
     changes = {name: {**recipe.overrides.get(name, {}), "rule": "max"} for name in inexact}
+    changes |= {name: {"weights": "fp8", "activation_outer": "row"} for name in fp8}
     others = {pattern: v for pattern, v in recipe.overrides.items() if pattern not in changes}
     return recipe.replace(keep_bf16=(*recipe.keep_bf16, *kept), overrides=others | changes)
 
@@ -71,7 +83,10 @@ def load_codes(reader: ModelReader, store: PackedStore, device: torch.device) ->
                 for name, shape in slot.shapes.items():
                     plain[name] = reader.read(name, shape).to(device, torch.bfloat16)
                 continue
-            tensors, amax = _read_gemm(reader, slot.shapes, slot.policy["rule"])
+            if slot.policy["weights"] == "fp8":
+                tensors, amax = _read_fp8_gemm(reader, slot.shapes), None
+            else:
+                tensors, amax = _read_gemm(reader, slot.shapes, slot.policy["rule"])
             first = next(iter(slot.shapes))
             quantised[first] = StoredCodes(*(tensor.to(device) for tensor in tensors))
             if amax is not None and store.has_static_scale(layer_of(first)):
@@ -94,7 +109,17 @@ def _read_gemm(reader: ModelReader, shapes: Shapes, rule: str) -> tuple[list[Ten
     return [torch.cat(column) for column in zip(*columns, strict=True)], max(scales, default=None)
 
 
+def _read_fp8_gemm(reader: ModelReader, shapes: Shapes) -> list[Tensor]:
+    columns = []
+    for part in (part for item in shapes.items() for part in reader.layers(*item).values()):
+        assert isinstance(part, Fp8Weight)
+        columns.append((part.codes, part.codes[:, :0], part.multipliers))
+    return [torch.cat(column) for column in zip(*columns, strict=True)]
+
+
 def _as_served(reader: ModelReader, packed: Sequence[tuple[list[str], list[str]]]) -> Recipe:
+    if not reader.has_nvfp4:
+        return Recipe.named("fp8")
     weights_only = [g for g in packed if any(reader.input_amax(s) is None for s in g[1])]
     if len(weights_only) == len(packed):
         is_exact = all(_is_fp8_exact(reader, s) for _, layers in packed for s in layers)

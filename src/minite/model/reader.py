@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,16 @@ from minite.model.layouts import (
     BLOCK_SCALES,
     BLOCK_SIZE,
     COMPRESSED_TENSORS,
+    FP8_FORMAT,
     INPUT_RANGE,
+    MIXED_FORMAT,
     MODELOPT,
     NOTES_FILE,
+    NVFP4_FORMAT,
+    Fp8Weight,
     Layout,
     PackedWeight,
+    StoredWeight,
     decoded,
     is_linear,
     split_layers,
@@ -32,8 +38,8 @@ MISSING = "is missing"
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _FP8 = "F8_E4M3"
 _E4M3_NAN = 0x7F
-_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
-_TENSOR_FORMATS = ("nvfp4-pack-quantized", "mixed-precision")
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MIXED_PRECISION", "FP8_PER_CHANNEL_PER_TOKEN")
+_TENSOR_FORMATS = (NVFP4_FORMAT, FP8_FORMAT, MIXED_FORMAT)
 # Another engine's scales for its KV cache. Ours are per token.
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale")
 
@@ -101,8 +107,8 @@ class ModelReader:
         parts = [decoded(part) for part in self.layers(parameter, shape).values()]
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*shape)
 
-    def layers(self, parameter: str, shape: Sequence[int]) -> Mapping[str, Tensor | PackedWeight]:
-        """A linear weight as its `stored_layers`. FP8 ones are decoded."""
+    def layers(self, parameter: str, shape: Sequence[int]) -> Mapping[str, StoredWeight]:
+        """A linear weight as its `stored_layers`."""
         if self._is_plain(parameter):
             return split_layers(parameter, self.files[parameter])
         return {layer: self._layer(layer) for layer in stored_layers(parameter, shape)}
@@ -112,6 +118,19 @@ class ModelReader:
 
     def is_fp8(self, layer: str) -> bool:
         return self.layout is not None and self._dtype(f"{layer}.weight") == _FP8
+
+    @property
+    def has_nvfp4(self) -> bool:
+        return any(self.is_packed(name.rpartition(".")[0]) for name in self.files.headers)
+
+    @cached_property
+    def is_w8a8(self) -> bool:
+        """Whether its FP8 layers are known to be meant for FP8 inputs with a scale for each token.
+
+        In another tool's mix with NVFP4 they may not be.
+        """
+        is_own = any(map(self.is_fp8, self.notes.get("layers", ())))
+        return self.layout is not None and (is_own or not self.has_nvfp4)
 
     def block_scales(self, layer: str) -> Tensor:
         name = f"{layer}.{BLOCK_SCALES}"
@@ -135,11 +154,11 @@ class ModelReader:
     def noted(self, layer: str) -> dict[str, float]:
         return self.notes.get("layers", {}).get(layer, {})
 
-    def _layer(self, layer: str) -> Tensor | PackedWeight:
+    def _layer(self, layer: str) -> StoredWeight:
         if self.is_packed(layer):
             return self._packed(layer)
         weight = self.files[f"{layer}.weight"]
-        return self._decode_fp8(layer, weight) if self.is_fp8(layer) else weight
+        return self._fp8(layer, weight) if self.is_fp8(layer) else weight
 
     def _packed(self, layer: str) -> PackedWeight:
         assert self.layout is not None
@@ -157,12 +176,15 @@ class ModelReader:
             raise self._error(name, f"is {scale}, an invalid scale: it must be positive and finite")
         return scale
 
-    def _decode_fp8(self, layer: str, weight: Tensor) -> Tensor:
+    def _fp8(self, layer: str, weight: Tensor) -> Fp8Weight:
         name = f"{layer}.{BLOCK_SCALES}"
         scale = self.files[name].float()
         if scale.numel() not in (1, len(weight)) or not scale.isfinite().all():
             raise self._error(name, "must be finite, and one for the tensor or one for each row")
-        return weight.float() * scale.reshape(-1, 1)
+        codes = weight.view(torch.uint8)
+        if (codes & _E4M3_NAN).max() == _E4M3_NAN:  # The kernels would take it for a number.
+            raise self._error(f"{layer}.weight", "holds NaN")
+        return Fp8Weight(codes, scale.flatten().expand(len(weight)).contiguous())
 
     def _wanted(self, parameter: str, shape: Sequence[int]) -> dict[str, _Wanted]:
         if self._is_plain(parameter):
@@ -222,12 +244,16 @@ def _read_layout(folder: Path) -> tuple[Layout | None, bool]:
                 kind = "transforms"
             if method == COMPRESSED_TENSORS.name and kind in _TENSOR_FORMATS:
                 inputs = [g.get("input_activations") for g in settings["config_groups"].values()]
-                return COMPRESSED_TENSORS, all(one and one["num_bits"] == 4 for one in inputs)
+                if kind != FP8_FORMAT or all(
+                    one and one.get("strategy") == "token" for one in inputs
+                ):
+                    return COMPRESSED_TENSORS, all(one and one["num_bits"] == 4 for one in inputs)
     except (AttributeError, KeyError, TypeError):
         raise InputError(f"{path} has damaged quantisation settings") from None
     raise InputError(
         f"{path}: the checkpoint is quantised with {kind}. minite reads plain NVFP4 from ModelOpt "
-        "or compressed-tensors: use such a checkpoint, or the model's BF16 one"
+        "or compressed-tensors, and their FP8 with a scale for each token: use such a checkpoint, "
+        "or the model's BF16 one"
     )
 
 

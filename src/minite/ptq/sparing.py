@@ -16,7 +16,11 @@ from minite.quant.recipe import Recipe
 from minite.quant.tensors import quantize
 from minite.support.errors import InputError, suggest
 
-FALLBACKS = {"bf16": {"weights": "bf16"}, "fp8": {"activations": "fp8"}}
+FALLBACKS = {
+    "bf16": {"weights": "bf16"},
+    "fp8": {"activations": "fp8"},
+    "w8a8": {"weights": "fp8", "activations": "fp8"},
+}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from minite.support.yaml_tree import guess_types, read_yaml
 
 _NAMED: dict[str, dict[str, str]] = {
     "bf16": {"weights": "bf16", "activations": "bf16"},
+    "fp8": {"weights": "fp8", "activations": "fp8"},
     "nvfp4": {},
     "w4a8": {"activations": "fp8"},
     "w4a16": {"activations": "bf16"},
@@ -110,16 +111,24 @@ class Recipe:
         for name in changes:
             if name not in fields:
                 raise InputError(f"unknown recipe field '{name}'. {suggest(name, fields)}")
-        if changes.get("weights") == "bf16":
-            changes.setdefault("activations", "bf16")
+        if changes.get("weights") in ("bf16", "fp8"):
+            changes.setdefault("activations", changes["weights"])
         return dataclasses.replace(self, **changes)
 
     def everywhere(self, /, **changes: str) -> Recipe:
-        """As `replace`, but no override keeps a value of its own for these fields."""
+        """As `replace`, but no override keeps a value of its own for these fields.
+
+        FP8 weights keep their activations, as they take no others.
+        """
         overrides = {
             pattern: {name: value for name, value in fields.items() if name not in changes}
             for pattern, fields in self.overrides.items()
         }
+        if "activations" in changes and changes.get("weights", self.weights) == "fp8":
+            activations = changes.pop("activations")
+            for fields in overrides.values():
+                if fields.get("weights") == "nvfp4":
+                    fields["activations"] = activations
         return self.replace(**changes, overrides=overrides)
 
     def to_dict(self) -> dict[str, Any]:
@@ -152,7 +161,7 @@ class Recipe:
         spellings = [
             [name, *(f"{k}={v}" for k, v in own if v != getattr(Recipe.named(name), k))]
             for name in _NAMED
-            if (name == "bf16") == (self.weights == "bf16")
+            if Recipe.named(name).weights == self.weights
             and (name != "nvfp4-tensor" or self.activation_outer == "tensor")
         ]
         parts = min(spellings, key=len)

@@ -12,8 +12,7 @@ GIB = 2**30
 PROMPT_TOKENS = 256
 """Assumed where the data has not been read."""
 
-_PACKED_BYTES = 9 / 16
-_CACHE_BYTES = {"bf16": 2, "fp8": 1, "nvfp4": _PACKED_BYTES}
+_VALUE_BYTES = {"bf16": 2, "fp8": 1, "nvfp4": 9 / 16}
 _MAX_LOGITS = 640_000_000  # that the head holds at once on a GPU
 # The CUDA context, libraries' workspaces and what the allocator cannot reuse.
 _RESERVE_BYTES, _RESERVE_SHARE = GIB, 0.03
@@ -101,7 +100,7 @@ def make_plan(
         "fsdp_reduce": (config.updates_per_rollout if sums_once else passes) * 4 * total,
     }
     per_token = 2 * model.num_layers * model.num_kv_heads * model.head_dim
-    per_token = round(per_token * _CACHE_BYTES[sampler_recipe.kv_cache])
+    per_token = round(per_token * _VALUE_BYTES[sampler_recipe.kv_cache])
     cache_tokens = min(tokens, options.max_batch * longest)
     return Plan(
         _rounded(resident),
@@ -113,9 +112,9 @@ def make_plan(
 
 
 def _store_bytes(slots: list[Slot]) -> tuple[float, float]:
-    """In NVFP4, and in BF16."""
-    packed = sum(slot.size for slot in slots if slot.is_quantised)
-    return packed * _PACKED_BYTES, 2 * (sum(slot.size for slot in slots) - packed)
+    """Quantised, and in BF16."""
+    packed = sum(s.size * _VALUE_BYTES[s.policy["weights"]] for s in slots if s.is_quantised)
+    return packed, 2 * sum(slot.size for slot in slots if not slot.is_quantised)
 
 
 def _activation_bytes(model: ModelConfig, tokens: int, recompute: bool, is_ample: bool) -> int:

@@ -45,7 +45,8 @@ MINITE_SIMD void narrow_u16(void* target, Words values) {
 }
 
 MINITE_SIMD Floats load_e4m3_over_256(const uint8_t* source) {
-  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepu8_epi16(_mm_loadu_si64(source)), 7));
+  const __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(source)), 7);
+  return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), halves));
 }
 
 MINITE_SIMD Bytes look_up(const uint8_t* table, Bytes indices) {

@@ -49,7 +49,8 @@ MINITE_SIMD void narrow_u16(void* target, Words values) {
 }
 
 MINITE_SIMD Floats load_e4m3_over_256(const uint8_t* source) {
-  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(_mm_loadu_epi8(source)), 7));
+  const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_epi8(source)), 7);
+  return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves));
 }
 
 MINITE_SIMD Bytes look_up(const uint8_t* table, Bytes indices) {

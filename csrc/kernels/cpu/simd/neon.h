@@ -29,7 +29,10 @@ MINITE_SIMD void narrow_u8(void* target, Words values) {
 MINITE_SIMD void narrow_u16(void* target, Words values) { write(target, vmovn_u32(values)); }
 
 MINITE_SIMD Floats load_e4m3_over_256(const uint8_t* source) {
-  return vcvt_f32_f16(vreinterpret_f16_u16(vshl_n_u16(load_four_bytes(source), 7)));
+  const uint16x4_t halves = vshl_n_u16(load_four_bytes(source), 7);
+  const uint16x4_t signs =
+      vand_u16(halves, vdup_n_u16(0x4000));  // adding one carries it to the top
+  return vcvt_f32_f16(vreinterpret_f16_u16(vadd_u16(halves, signs)));
 }
 
 MINITE_SIMD Bytes look_up(const uint8_t* table, Bytes indices) {

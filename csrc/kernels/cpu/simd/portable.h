@@ -38,11 +38,13 @@ MINITE_SIMD void narrow_u16(void* target, Words values) {
   write(target, __builtin_convertvector(values, Halves));
 }
 
-// Positive E4M3 bytes, divided by 256: what their bits mean as FP16.
+// E4M3 bytes, divided by 256: what their bits mean as FP16.
 MINITE_SIMD Floats load_e4m3_over_256(const uint8_t* source) {
-  const Ints field = as<Ints>(widen_u8(source));
-  return field < 8 ? __builtin_convertvector(field, Floats) * 0x1p-17F
-                   : as<Floats>((field + (112 << 3)) << 20);
+  const Words bytes = widen_u8(source);
+  const Ints field = as<Ints>(bytes & 0x7FU);
+  const Floats magnitude = field < 8 ? __builtin_convertvector(field, Floats) * 0x1p-17F
+                                     : as<Floats>((field + (112 << 3)) << 20);
+  return as<Floats>(as<Words>(magnitude) | ((bytes & 0x80U) << 24));
 }
 
 // Replaces each byte, which is below 16, with its entry in the table.

@@ -12,6 +12,11 @@ struct WeightBlock {
   uint8_t scales[kTileColumns];
 };
 
+// The same 16 values of each column, of an FP8 weight.
+struct Fp8Block {
+  uint8_t bytes[kBlockSize][kTileColumns];
+};
+
 // A block of NVFP4 activations. With `dot` the product of `codes` and a weight block's offset
 // codes, dot * scale + offset is the true product times 256, which the weight's scale divides out.
 struct ActivationBlock {
@@ -49,7 +54,7 @@ MINITE_SIMD void finish_row(const GemmArgs& args, int64_t row, int64_t first_col
 void prepare_rows(const PrepareArgs& args);
 
 void gemm_w4a4(const GemmArgs& args);
-void gemm_w4a16(const GemmArgs& args);  // FP8 activations too
+void gemm_decoded(const GemmArgs& args);  // packed weights, and BF16 or FP8 activations
 void gemm_bf16(const GemmArgs& args);
 void gemm_grouped(const GroupedGemmArgs& args);
 

@@ -31,4 +31,12 @@ struct ProductShape {
 void multiply(ProductShape shape, Strided<const float> a, Strided<const float> b, Strided<float> c);
 void multiply(ProductShape shape, Strided<const float> a, Strided<const Bf16> b, Strided<float> c);
 
+#ifdef MINITE_NATIVE_DOT_PAIRS
+// Two BF16 values, of which dot_pairs() adds the upper half's product first.
+using Pair = uint32_t;
+
+// The same chain, two values a step, but subnormals count as zero. `depth` counts pairs.
+void multiply(ProductShape shape, Strided<const Pair> a, Strided<const Pair> b, Strided<float> c);
+#endif
+
 MINITE_SIMD_END

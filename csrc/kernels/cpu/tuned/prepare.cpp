@@ -64,7 +64,7 @@ float quantize_row(const PrepareArgs& args, int64_t row, const Bf16* values) {
     Bf16* out = static_cast<Bf16*>(args.operand.data) + row * k;
     for (int64_t i = 0; i < k; i += kWidth)
       narrow_u16(out + i, bits(round_e4m3(load(values + i) * encode)) >> 16);
-    return fp8_multiplier(amax);
+    return fp8_row_multiplier(amax, own_amax);
   }
   const Rule rule = args.format.rule;
   const OuterScale outer = outer_scale(rule, amax);

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "format/fp8.h"
+
 MINITE_SIMD_BEGIN
 namespace {
 
@@ -82,6 +84,17 @@ class Format final : public FormatKernels {
     if (per_row) return;
     *out = 0;
     for (const float largest : own) *out = max_magnitude(*out, largest);
+  }
+
+  void quantize_fp8(const Matrix& x, const float* amax, uint8_t* out,
+                    Stream /*stream*/) const override {
+    parallel_for(x.rows, x.k, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const float encode = fp8_encode_scale(amax[row]);
+        for (int64_t i = row * x.k; i < (row + 1) * x.k; i += kWidth)
+          narrow_u8(out + i, e4m3_bytes(round_e4m3(load(x.bf16 + i) * encode)));
+      }
+    });
   }
 
   void quantize(const QuantizeArgs& args, Stream /*stream*/) const override {

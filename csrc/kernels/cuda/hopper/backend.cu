@@ -18,6 +18,29 @@ __global__ void convert_kernel(PackArgs args) {
       blockIdx.x);
 }
 
+constexpr int kRowThreads = 256;
+
+// An FP8 weight's rows are padded and permuted as the activations' are, so the GEMM may take both
+// for plain rows of the padded length. A block moves one row.
+template <bool kPack>
+__global__ void convert_e4m3_kernel(PackArgs args, int padded_words) {
+  const auto words = static_cast<int>(args.k / 4);
+  uint32_t* standard = reinterpret_cast<uint32_t*>(args.codes) + int64_t{blockIdx.x} * words;
+  uint32_t* packed = static_cast<uint32_t*>(args.packed) + int64_t{blockIdx.x} * padded_words;
+  for (int word = threadIdx.x; word < padded_words; word += kRowThreads) {
+    if constexpr (kPack) {
+      packed[e4m3_word_place(word)] = word < words ? standard[word] : 0;
+    } else if (word < words) {
+      standard[word] = packed[e4m3_word_place(word)];
+    }
+  }
+}
+
+GemmArgs with_padding(GemmArgs args) {
+  if (args.format.weights == NumberFormat::kFp8) args.k = Fp8Weights::operand_columns(args.k);
+  return args;
+}
+
 // Calls `run.operator()<Weights>()` for the kind of 4-bit weight that meets these activations.
 template <typename Run>
 auto with_packed(LinearFormat format, Run run) {
@@ -27,6 +50,7 @@ auto with_packed(LinearFormat format, Run run) {
 
 template <typename Run>
 void with_weights(LinearFormat format, Run run) {
+  if (format.weights == NumberFormat::kFp8) return run.template operator()<E4M3Weights>();
   format.weights == NumberFormat::kBf16 ? run.template operator()<DenseWeights>()
                                         : with_packed(format, run);
 }
@@ -38,6 +62,11 @@ dim3 tile_grid(int64_t n, int64_t k) {
 
 template <bool kPack>
 void convert(const PackArgs& args, Stream stream) {
+  if (args.format.weights == NumberFormat::kFp8) {
+    launch("pack_weight", convert_e4m3_kernel<kPack>, {.grid = dim3(args.n), .block = kRowThreads},
+           stream, args, static_cast<int>(Fp8Weights::operand_columns(args.k) / 4));
+    return;
+  }
   with_packed(args.format, [&]<typename Weights>() {
     launch("pack_weight", convert_kernel<typename Weights::Tile, kPack>,
            {.grid = tile_grid<Weights>(args.n, args.k), .block = kWarpgroupThreads}, stream, args);
@@ -55,7 +84,7 @@ class HopperGemm final : public GemmBackend {
     // The kernels around the GEMM are those of tensor_core.
     if (std::string why = tensor_core_gemm().refusal(format); !why.empty()) return why;
     if (format.activations == NumberFormat::kBf16) return "";
-    if (format.rule != Rule::kFp8Exact) {
+    if (format.weights == NumberFormat::kNvfp4 && format.rule != Rule::kFp8Exact) {
       return "only the rule fp8_exact widens to FP8 without loss; choose it, or "
              "backend=tensor_core";
     }
@@ -64,6 +93,7 @@ class HopperGemm final : public GemmBackend {
 
   int64_t weight_bytes(LinearFormat format, int64_t n, int64_t k) const override {
     if (format.weights == NumberFormat::kBf16) return n * k * 2;
+    if (format.weights == NumberFormat::kFp8) return n * Fp8Weights::operand_columns(k);
     return with_packed(format, [&]<typename Weights>() {
       const dim3 grid = tile_grid<Weights>(n, k);
       return int64_t{grid.x} * grid.y * int64_t{sizeof(typename Weights::Tile)};
@@ -89,13 +119,18 @@ class HopperGemm final : public GemmBackend {
 
   void gemm(const GemmArgs& args, Stream stream) const override {
     if (args.rows == 0 || args.n == 0) return;
-    with_weights(args.format, [&]<typename Weights>() { dispatch_gemm<Weights>(args, stream); });
+    with_weights(args.format,
+                 [&]<typename Weights>() { dispatch_gemm<Weights>(with_padding(args), stream); });
   }
 
   void grouped_gemm(const GroupedGemmArgs& args, Stream stream) const override {
     if (args.gemm.rows == 0 || args.gemm.n == 0) return;
+    // Experts have a multiple of 4 rows, so those of an FP8 weight follow one another without a
+    // gap.
+    GroupedGemmArgs padded = args;
+    padded.gemm = with_padding(args.gemm);
     with_weights(args.gemm.format,
-                 [&]<typename Weights>() { dispatch_grouped_gemm<Weights>(args, stream); });
+                 [&]<typename Weights>() { dispatch_grouped_gemm<Weights>(padded, stream); });
   }
 };
 

@@ -1,20 +1,23 @@
 // Plain BF16 or E4M3 [n, k] weights, read by the tensor cores from shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/hopper/operands.cuh"
 
 namespace minite::cuda {
 
 template <int kBytes>
 struct PlainWeights {
-  using Partial = FloatPair;
+  using Partial = std::conditional_t<kBytes == 1, HalfPair, FloatPair>;
   using Table = NoTable;
 
-  static constexpr bool kPacked = kBytes == 1;  // E4M3 has multipliers, as packed weights do
+  static constexpr bool kPacked = false;
+  static constexpr bool kScaled = kBytes == 1;
   static constexpr float kSumFactor = 1;
   static constexpr int kElementBytes = kBytes;
   static constexpr int kStepElements = kTileRowBytes / kBytes;
-  static constexpr int kLongestSum = 1 << 20;
+  static constexpr int kLongestSum = kBytes == 1 ? kLongestFp8Sum : 1 << 20;
 
   struct Tile {
     uint8_t bytes[kWarpgroupFeatures * kTileRowBytes];

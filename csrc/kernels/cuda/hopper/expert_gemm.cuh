@@ -80,7 +80,7 @@ struct ExpertGemm {
     Order order = params.order;
     for (OutputTile tile; order.next(tile);) {
       const int first = tile.feature_tile * kWarpgroupFeatures;
-      const int features = Weights::kPacked ? min(static_cast<int>(args.n) - first, kFeatures) : 0;
+      const int features = Weights::kScaled ? min(static_cast<int>(args.n) - first, kFeatures) : 0;
 #pragma unroll 1
       for (int step = 0; lane == 0 && step < params.weights.steps; ++step) {
         const int stage = take_stage(ring);
@@ -137,7 +137,7 @@ struct ExpertGemm {
     float token_multipliers[kTokens / 4];
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      weight_multipliers[i] = Weights::kPacked ? job.weight_multipliers[own_feature + 8 * i] : 1.0F;
+      weight_multipliers[i] = Weights::kScaled ? job.weight_multipliers[own_feature + 8 * i] : 1.0F;
     const auto token = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i)

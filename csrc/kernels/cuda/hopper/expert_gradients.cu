@@ -2,6 +2,7 @@
 // which saves a pass over all the experts.
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/hopper/dense_weights.cuh"
+#include "kernels/cuda/hopper/entries.h"
 #include "kernels/cuda/hopper/tiled_gemm.cuh"
 
 namespace minite::cuda {
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(WeightGradient::kThreads, 1)
 class HopperExpertGradients final : public ExpertGradientKernels {
  public:
   void input(const GroupedGemmArgs& args, Stream stream) const override {
-    tiled_gemm<E4M3Weights, false>(args.gemm, ExpertOrder<256>(args), stream);
+    dispatch_grouped_gemm<E4M3Weights>(args, stream);
   }
 
   void weight(const ExpertWeightGradientArgs& args, Stream stream) const override {

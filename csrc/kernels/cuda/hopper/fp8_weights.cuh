@@ -1,8 +1,6 @@
 // `fp8_exact` weights stay 4-bit in memory, and widen to E4M3 in registers by table look-up.
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include "kernels/cuda/hopper/operands.cuh"
 
 namespace minite::cuda {
@@ -54,26 +52,12 @@ struct Fp8Tile {
 struct Fp8Weights : StoredTiles<Fp8Tile, kTileRowBytes> {
   using StoredTiles::StoredTiles;
   using Tile = Fp8Tile;
+  using Partial = HalfPair;
 
   static constexpr float kSumFactor = 1;
   static constexpr int kElementBytes = 1;
   static constexpr int kStepElements = kTileRowBytes;
-  static constexpr int kLongestSum = 32;  // steps; the FP8 accumulator keeps about 14 bits
-
-  // Two sums of whole segments. FP16 leaves registers for the widest tile, and rounds eight times
-  // finer than the output. The scale keeps 32,768 products of the largest operands finite.
-  struct Partial {
-    static constexpr float kScale = 0x1p17F;
-    __half2 pair;
-
-    static __device__ __forceinline__ Partial of(float first, float second) {
-      return {__floats2half2_rn(first * (1 / kScale), second * (1 / kScale))};
-    }
-    __device__ __forceinline__ void add(Partial next) { pair = __hadd2_rn(pair, next.pair); }
-    __device__ __forceinline__ float2 value() const {
-      return {__low2float(pair) * kScale, __high2float(pair) * kScale};
-    }
-  };
+  static constexpr int kLongestSum = kLongestFp8Sum;
 
   // For each halved scale, the E4M3 bytes of its products with the eight E2M1 magnitudes.
   struct Table {

@@ -4,6 +4,8 @@
 // family serves 1 to 256 tokens a tile. A step covers 128 bytes of each token's row.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <algorithm>
 
 #include "kernels/cuda/hopper/wgmma.cuh"
@@ -12,7 +14,8 @@
 namespace minite::cuda {
 
 inline constexpr int kWarpgroupFeatures = 64;
-inline constexpr int kMaxSegments = 8;  // the largest portable cluster
+inline constexpr int kMaxSegments = 8;     // the largest portable cluster
+inline constexpr int kLongestFp8Sum = 32;  // steps; the FP8 accumulator keeps about 14 bits
 
 // How K is cut. Each segment is summed from zero, and segments are added in order, whether one
 // block walks them or a cluster shares them. The cut follows the weight's shape alone: if it
@@ -45,6 +48,21 @@ struct FloatPair {
   __device__ __forceinline__ float2 value() const { return pair; }
 };
 
+// The same for FP8 products. FP16 leaves registers for the widest tile, and rounds eight times
+// finer than the output. The scale keeps 32,768 products of the largest operands finite.
+struct HalfPair {
+  static constexpr float kScale = 0x1p17F;
+  __half2 pair;
+
+  static __device__ __forceinline__ HalfPair of(float first, float second) {
+    return {__floats2half2_rn(first * (1 / kScale), second * (1 / kScale))};
+  }
+  __device__ __forceinline__ void add(HalfPair next) { pair = __hadd2_rn(pair, next.pair); }
+  __device__ __forceinline__ float2 value() const {
+    return {__low2float(pair) * kScale, __high2float(pair) * kScale};
+  }
+};
+
 struct NoTable {
   __device__ __forceinline__ void fill(int /*thread*/) {}
 };
@@ -53,6 +71,7 @@ struct NoTable {
 template <typename Tile, int kStepElements>
 struct StoredTiles {
   static constexpr bool kPacked = true;
+  static constexpr bool kScaled = true;  // each feature has a multiplier
 
   const Tile* tiles;
   int last_feature_tile;

@@ -159,7 +159,7 @@ struct TiledGemm {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int feature = thread / 32 * 16 + lane / 4 + 8 * i;
-      weight_multipliers[i] = Weights::kPacked ? multipliers[kTokens + feature] : 1.0F;
+      weight_multipliers[i] = Weights::kScaled ? multipliers[kTokens + feature] : 1.0F;
       biases[i] =
           args.bias ? to_float(args.bias[min(int64_t{first_feature + feature}, args.n - 1)]) : 0.0F;
     }

@@ -113,6 +113,15 @@ __device__ __forceinline__ uint4 round_to_e4m3(Value value) {
   return {word(0), word(1), word(2), word(3)};
 }
 
+// The same for four BF16 values times `scale`.
+__device__ __forceinline__ uint32_t scale_to_e4m3(uint2 four, float scale) {
+  const auto narrow = [&](uint32_t pair) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({low_bf16(pair) * scale, high_bf16(pair) * scale},
+                                    __NV_SATFINITE, __NV_E4M3);
+  };
+  return __byte_perm(narrow(four.x), narrow(four.y), 0x5410);
+}
+
 __device__ __forceinline__ Block16 widen_e4m3(uint4 bytes) {
   const uint32_t words[4] = {bytes.x, bytes.y, bytes.z, bytes.w};
   return Block16::round(

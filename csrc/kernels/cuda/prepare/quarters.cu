@@ -31,14 +31,15 @@ struct Quarter {
   }
 
   __device__ void finish(const ExactScales& table, uint2 four, float amax) const {
-    const float used = choose_amax(args, Rule::kFp8Exact, false, amax, live, word == 0);
-    const uint32_t bytes = table.round_quarter(four, outer_scale(Rule::kFp8Exact, used));
+    const bool fp8 = args.format.activations == NumberFormat::kFp8;
+    const float used = choose_amax(args, Rule::kFp8Exact, fp8, amax, live, word == 0);
+    const uint32_t bytes = fp8 ? scale_to_e4m3(four, fp8_encode_scale(used))
+                               : table.round_quarter(four, outer_scale(Rule::kFp8Exact, used));
     store(args.values, four);
     const int64_t words = ceil_div(args.k, 64) * 16;
     if (!live || word >= words) return;
-    // Each 16 words are transposed, as Fp8Tile wants them.
-    const int place = word / 16 * 16 + word % 4 * 4 + word / 4 % 4;
-    static_cast<uint32_t*>(args.operand.data)[row * words + place] = inside ? bytes : 0;
+    static_cast<uint32_t*>(args.operand.data)[row * words + e4m3_word_place(word)] =
+        inside ? bytes : 0;
   }
 };
 

@@ -112,19 +112,22 @@ struct Row {
   template <bool kUsual>
   __device__ void quantize(Widened widened) const {
     const Rule rule = kUsual ? Rule::kFp8Exact : args.format.rule;
-    const bool fp8 = !kUsual && args.format.activations == NumberFormat::kFp8;
+    const bool fp8 = args.format.activations == NumberFormat::kFp8;
+    const bool narrow = kUsual || widened == Widened::kE4M3;
     const float used = choose_amax(args, rule, fp8, amax(), live, threadIdx.x == 0);
+    if (fp8) {
+      const float scale = fp8_encode_scale(used);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const uint4 bytes = round_to_e4m3([&](int j) { return values[i][j] * scale; });
+        narrow ? store_e4m3(i, bytes) : store_bf16(i, widen_e4m3(bytes));
+      }
+      return;
+    }
     const OuterScale outer = outer_scale(rule, used);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const Block16& block = values[i];
-      const bool narrow = kUsual || widened == Widened::kE4M3;
-      if (fp8) {
-        const float scale = fp8_encode_scale(used);
-        const uint4 bytes = round_to_e4m3([&](int j) { return block[j] * scale; });
-        narrow ? store_e4m3(i, bytes) : store_bf16(i, widen_e4m3(bytes));
-        continue;
-      }
       const Block16 rounded =
           with_signs(rule == Rule::kFp8Exact ? exchange.table.round(block, outer)
                                              : round_by_rule(rule, block, outer),
@@ -135,7 +138,7 @@ struct Row {
   }
 };
 
-// kUsual is the default recipe on Hopper, compiled apart so that it keeps to its registers.
+// kUsual is what Hopper's GEMMs take, compiled apart so that it keeps to its registers.
 // With kRehearse, a dry run draws the code into the caches while the kernel before still runs.
 template <RowOp kOp, int kBlocks, bool kUsual, bool kRehearse = false>
 __global__ void __launch_bounds__(1024)
@@ -163,24 +166,24 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
     throw std::invalid_argument("the GPU kernels take rows of at most 32768 values, got " +
                                 std::to_string(args.k) + "; run this layer on the CPU");
   }
-  const bool exact = args.format.activations == NumberFormat::kNvfp4 && widened == Widened::kE4M3;
+  const bool plain = args.format.activations == NumberFormat::kBf16;
+  const bool narrow = !plain && widened == Widened::kE4M3;
   // Blocks start early, on the few multiprocessors that the kernel before left idle. Where two on
   // each are enough, asking for memory keeps more from crowding onto one.
-  const bool spreads = exact && kOp != RowOp::kSwiGlu && args.rows > 32 && args.rows <= 64;
+  const bool spreads = narrow && kOp != RowOp::kSwiGlu && args.rows > 32 && args.rows <= 64;
   const auto run = [&](auto* kernel, int block_warps, int blocks = 1) {
     const LaunchShape shape{.grid = dim3(args.rows, blocks),
                             .block = dim3(32 * block_warps),
                             .shared_bytes = spreads ? size_t{100} * 1024 : 0,
                             .overlap = true,
-                            .leaves_room = exact && args.rows <= multiprocessors()};
+                            .leaves_room = narrow && args.rows <= multiprocessors()};
     launch("prepare", kernel, shape, stream, args, widened);
   };
-  const bool plain = args.format.activations == NumberFormat::kBf16;
-  const bool usual = exact || plain;
+  const bool usual = narrow || plain;
   const bool short_row = 32 * warps <= kShortRowThreads;
   const bool few = compute_major() >= 9 && args.rows <= 32;
   const bool in_clusters = kOp == RowOp::kSwiGlu || (kOp == RowOp::kCopy && !short_row);
-  if (few && exact && (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
+  if (few && narrow && (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
     return prepare_quarters(args, stream);
   }
   if (few && usual && short_row) return run(prepare_kernel<kOp, 1, true, true>, warps);

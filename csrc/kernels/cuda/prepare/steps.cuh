@@ -59,13 +59,13 @@ __device__ __forceinline__ float choose_amax(const PrepareArgs& args, Rule rule,
                                              float own, bool live, bool stores) {
   const float used = live && args.amax != nullptr ? *args.amax : own;
   if (live && stores) {
-    const float multiplier = fp8 ? fp8_multiplier(used) : outer_multiplier(rule, used);
+    const float multiplier = fp8 ? fp8_row_multiplier(used, own) : outer_multiplier(rule, used);
     args.operand.multipliers[blockIdx.x] = own <= kFloatMax ? multiplier : own;
   }
   return used;
 }
 
-// For a few rows of `fp8_exact` activations on Hopper, where `sum` is not `x`. A norm's rows must
+// For a few rows of quantised activations on Hopper, where `sum` is not `x`. A norm's rows must
 // be short.
 void prepare_quarters(const PrepareArgs& args, Stream stream);
 

@@ -56,11 +56,30 @@ __global__ void __launch_bounds__(kPackThreads) convert_tiles(PackArgs args, int
   }
 }
 
+// FP8 weights are kept as BF16, which holds them exactly. A thread moves one value.
+template <bool kPack>
+__global__ void __launch_bounds__(kPackThreads) convert_e4m3(PackArgs args) {
+  const int64_t at = int64_t{blockIdx.x} * kPackThreads + threadIdx.x;
+  if (at >= args.n * args.k) return;
+  Bf16& wide = static_cast<Bf16*>(args.packed)[at];
+  if constexpr (kPack) {
+    wide = to_bf16(decode_e4m3(args.codes[at]));
+  } else {
+    args.codes[at] = encode_e4m3(to_float(wide));
+  }
+}
+
 int64_t tile_count(int64_t n, int64_t k) { return ceil_div(n, kTileN) * ceil_div(k, kTileK); }
 
 // Never with overlap: the GEMMs read weights before they wait for their inputs.
 template <bool kPack>
 void convert(const PackArgs& args, Stream stream) {
+  if (args.format.weights == NumberFormat::kFp8) {
+    const auto blocks = static_cast<unsigned>(ceil_div(args.n * args.k, kPackThreads));
+    launch("pack weight", convert_e4m3<kPack>, {.grid = blocks, .block = kPackThreads}, stream,
+           args);
+    return;
+  }
   const int64_t tiles = tile_count(args.n, args.k);
   const auto blocks = static_cast<unsigned>(ceil_div(tiles * kWarpLanes, kPackThreads));
   launch("pack weight", convert_tiles<kPack>, {.grid = blocks, .block = kPackThreads}, stream, args,
@@ -103,9 +122,8 @@ class TensorCoreGemm final : public GemmBackend {
     if (!built_for_this_card()) {
       return "minite was built for another GPU; build it again on this machine";
     }
-    if (format.weights == NumberFormat::kFp8) return "weights must be BF16 or NVFP4";
-    if (format.weights == NumberFormat::kBf16 && format.activations != NumberFormat::kBf16) {
-      return "BF16 weights take BF16 activations only";
+    if (format.weights != NumberFormat::kNvfp4 && format.activations != format.weights) {
+      return "BF16 and FP8 weights take activations of their own type only";
     }
     return "";
   }
