@@ -62,8 +62,8 @@ class Reward:
         """Whether a function reads other columns than the prompt and the label."""
         self.fingerprint: dict[str, str] = {}
         """The SHA-256 of each file of the user's code, by a name that survives moving it."""
-        for place, one in enumerate(traits, 1):
-            for file, digest in one.files.items():
+        for place, term in enumerate(self._terms, 1):
+            for file, digest in term.pool.traits.files.items():
                 if self.fingerprint.setdefault(file, digest) != digest:
                     self.fingerprint[f"{file} of reward {place}"] = digest
 
