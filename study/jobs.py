@@ -1,8 +1,8 @@
 """The study's units of work. Each runs in a worker, and is skipped if its result is on disk."""
 
 import json
-import re
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
@@ -10,145 +10,104 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from minite import Model, Recipe, demo
-from minite.data.prompts import load_tokenizer
-from minite.evaluation.tasks import Problems, Sampling
-from minite.model.files import find_folder, read_config
-from minite.ptq.corpus import own_answers
-from minite.ptq.sensitivity import Sensitivity, within_budget
-from minite.ptq.warm_up import warm_up
-from minite.rewards import Reward
+import torch
+
+from minite import Model
+from minite.model.divergence import divergence, logits_of
+from minite.ptq.corpus import Corpus
+from minite.ptq.warm_up import RECIPE_FILE
 from minite.runs.folder import RunFolder
 from minite.support.atomic import replacing
 from minite.training.config import TrainConfig
 from minite.training.loop import train
-from study import sums
-from study.settings import SUMS, Arm, Setting, Start
+from study.settings import Arm, Task
 
-TUNING_SEED = 1000
-SPARED_FLOPS = 0.1
+KL_PROMPTS, KL_TOKENS = 128, 96
 
 Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Study:
-    setting: Setting
+    task: Task
     folder: Path
-    device: str
+    changes: tuple[str, ...] = ()
+    """Settings for every run, such as the device."""
 
-    def write_data(self) -> None:
-        if self.setting == SUMS:
-            splits = sums.splits()
-        else:
-            problems = demo.arithmetic_problems()
-            splits = {"test": problems[: demo.HELD_OUT], "train": problems[demo.HELD_OUT :]}
+    def write_data(self, source: Path | None) -> None:
         (self.folder / "results").mkdir(parents=True, exist_ok=True)
-        for name, rows in splits.items():
-            self._data(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        for name, rows in self.task.splits(source).items():
+            with replacing(self._data(name)) as draft:
+                draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    def base(self, model: str) -> Path:
-        """The pretrained model."""
-        if self.setting != SUMS:
-            return find_folder(self._config().model.path)
-        folder = self.folder / "models" / model
-        if not folder.exists():
-            folder.parent.mkdir(exist_ok=True)
-            with replacing(folder) as draft:
-                sums.pretrain(sums.MODELS[model], draft, self.device)
-        return folder
+    def start(self, recipe: str, warm: bool) -> Result:
+        """Makes the model that all seeds start from, and measures its KL on test prompts."""
+        name = f"start-{recipe}{'-warm' * warm}"
 
-    def start(self, start: Start) -> Result:
-        """Applies the levers. Gives the model's folder within the study, and its recipe."""
-        if not (start.smooth or start.spare or start.distill):
-            return {"model": None, "recipe": start.recipe}
-        levers = [name for name in ("smooth", "spare", "distill") if getattr(start, name)]
-        name = _slug("start", start.model, start.recipe, *levers)
-        return self._remembered(name, lambda: self._apply_levers(start, f"models/{name}"))
-
-    def untrained(self, model: str) -> Result:
         def work() -> Result:
-            return {"model": model, "scores": self._scores(self.base(model), Recipe())}
+            began = time.perf_counter()
+            if warm:
+                changes = (*self.task.warm_start, f"recipe={recipe}", "steps=0")
+                self._train(self._config(recipe, *changes, f"out={self._warm_run(recipe)}"))
+            seconds = time.perf_counter() - began
+            config = self._config(recipe, *self._origin(recipe, warm))
+            return {"recipe": recipe, "warm": warm, "seconds": seconds, "kl": self._kl(config)}
 
-        return self._remembered(_slug("untrained", model), work)
+        return self._remembered(name, work)
 
-    def run(self, arm: Arm, kind: str, lr: float, seed: int) -> Result:
-        """`kind` is tuning, final or long."""
-        name = _slug(kind, arm.name, f"{lr:g}", str(seed))
-        about = {"arm": arm.name, "kind": kind, "lr": lr, "seed": seed}
-        return self._remembered(name, lambda: about | self._train(name, arm, kind, lr, seed))
+    def run(self, arm: Arm, lr: float, seed: int) -> Result:
+        name = f"{arm.name}-{lr:g}-{seed}"
 
-    def _apply_levers(self, start: Start, out: str) -> Result:
-        data, options = self._config().data, self.setting.warm_up
-        source, recipe = self.base(start.model), Recipe.resolve(start.recipe)
-        options = replace(options, smoothing=options.smoothing if start.smooth else None)
+        def work() -> Result:
+            out = self.folder / "runs" / name
+            changes = (*self._origin(arm.recipe, arm.warm), *arm.changes, f"optim.lr={lr}")
+            config = self._config(arm.recipe, *changes, f"seed={seed}", f"out={out}")
+            sets = [str(self._data(split)) for split in ("tuning", "test")]
+            self._train(replace(config, eval=replace(config.eval, path=sets, every=0)))
+            lines, (first, last) = list(RunFolder(out).read("metrics")), RunFolder(out).read("eval")
+            shutil.rmtree(out)
+            return {
+                "arm": arm.name,
+                "lr": lr,
+                "seed": seed,
+                "before": first["reward/test"],
+                "test": last["reward/test"],
+                "tuning": last["reward/tuning"],
+                "rewards": [round(line["reward"], 4) for line in lines],
+                "gap_mean_abs": fmean(line["gap_mean_abs"] for line in lines),
+                "gap_max_abs": max(line["gap_max_abs"] for line in lines),
+            }
 
-        def prepare(steps: int) -> dict[str, float]:
-            chosen = replace(options, steps=steps)
-            target = self.folder / out
-            return warm_up(source, target, data, recipe, chosen, self.device, overwrite=True)
+        return self._remembered(name, work)
 
-        figures = prepare(0)
-        if start.spare:
-            exact = Model.from_pretrained(self.folder / out, "bf16", self.device)
-            text = next(own_answers(exact, data, 8, options.max_new_tokens, at_once=8))
-            study = Sensitivity(exact, recipe, "bf16", text)
-            gemms = [study.measure(pattern) for pattern in study.patterns]
-            recipe = study.sparing(within_budget(gemms, SPARED_FLOPS))
-        after = prepare(options.steps * start.distill)["kl_after"]
-        return {"model": out, "recipe": str(recipe), **figures, "kl_after": after}
+    def _origin(self, recipe: str, warm: bool) -> tuple[str, ...]:
+        model = RunFolder(self._warm_run(recipe)).warm_start / "model"
+        return (f"model.path={model}", f"recipe={model / RECIPE_FILE}") if warm else ()
 
-    def _train(self, name: str, arm: Arm, kind: str, lr: float, seed: int) -> Result:
-        start, out = self.start(arm.start), self.folder / "runs" / name
-        model = self.folder / start["model"] if start["model"] else self.base(arm.start.model)
-        changes = [f"model.path={model}", f"out={out}", f"optim.lr={lr}", f"seed={seed}"]
-        changes += [f"loss.correction={arm.correction}"]
-        changes += [f"steps={self.setting.long_steps}", "rollout.prompts=4"] * (kind == "long")
-        config = replace(self._config(*changes), recipe=start["recipe"])
-        config = replace(config, rollout=replace(config.rollout, recipe=arm.sampler))
+    def _warm_run(self, recipe: str) -> Path:
+        return self.folder / "warm" / recipe
 
-        shutil.rmtree(out, ignore_errors=True)
-        out.mkdir(parents=True)
-        with (out / "log.txt").open("w") as log, redirect_stderr(log):
+    def _train(self, config: TrainConfig) -> None:
+        out = Path(config.out)
+        out.parent.mkdir(exist_ok=True)
+        if not config.warm_start.steps:
+            shutil.rmtree(out, ignore_errors=True)
+        with out.with_name(f"{out.name}.log").open("w") as log, redirect_stderr(log):
             train(config)
-        lines, trained = list(RunFolder(out).read("metrics")), out / "model"
-        recipe = Recipe.resolve(start["recipe"])
-        if kind == "tuning":
-            scores = self._score(trained, "tuning", {"own": Recipe.resolve(arm.sampler or recipe)})
-        else:
-            # Arms that have no zero-gap W4A4 recipe of their own are served by the default one.
-            is_own = recipe.activations == "nvfp4" and recipe.zero_gap
-            scores = self._scores(trained, recipe if is_own else Recipe())
-        shutil.rmtree(out)
-        return {
-            "scores": scores,
-            "rewards": [round(line["reward"], 4) for line in lines],
-            "gap_mean_abs": fmean(line["gap_mean_abs"] for line in lines),
-            "gap_max_abs": max(line["gap_max_abs"] for line in lines),
-            "codes_changed": fmean(line.get("codes_changed", 0) for line in lines),
-        }
 
-    def _scores(self, model: Path, w4a4: Recipe) -> dict[str, float]:
-        served = {"W4A4": w4a4, "W4A16": w4a4.everywhere(activations="bf16")}
-        return self._score(model, "test", served | {"BF16": Recipe.named("bf16")})
+    def _kl(self, config: TrainConfig) -> float:
+        original, device = self._config("bf16").model.path, config.device
+        exact = Model.from_pretrained(original, "bf16", device, masters=False)
+        model = Model.from_pretrained(config.model.path, config.recipe, device, masters=False)
+        data = replace(config.data, path=str(self._data("test")))
+        tokens = min(KL_TOKENS, config.rollout.max_new_tokens)
+        text = Corpus(exact, data, tokens, seed=0).at(list(range(KL_PROMPTS)))
+        return divergence(logits_of(exact, text), logits_of(model, text))
 
-    def _score(self, folder: Path, split: str, recipes: dict[str, Recipe]) -> dict[str, float]:
-        config, tokenizer = self._config(), load_tokenizer(folder)
-        data = replace(config.data, path=str(self._data(split)))
-        sampling = Sampling(1, config.rollout.max_new_tokens, self.setting.temperature)
-        with Reward(config.reward) as reward:
-            positions = read_config(folder).max_positions
-            problems = Problems(data, None, tokenizer, positions, sampling, reward)
-            models = (
-                (name, Model.from_pretrained(folder, recipe, self.device, masters=False))
-                for name, recipe in recipes.items()
-            )
-            return {name: problems.score(model)["accuracy"] for name, model in models}
-
-    def _config(self, *changes: str) -> TrainConfig:
+    def _config(self, recipe: str, *changes: str) -> TrainConfig:
         quiet = ["keep_checkpoints=0", "log.tensorboard=false", "log.samples=0"]
-        own = [f"data.path={self._data('train')}", f"device={self.device}", *quiet]
-        return TrainConfig.load(None, ["model.path=none", *self.setting.train, *own, *changes])
+        own = [f"data.path={self._data('train')}", f"recipe={recipe}", *quiet]
+        return TrainConfig.load(None, [*self.task.train, *own, *self.changes, *changes])
 
     def _data(self, split: str) -> Path:
         return self.folder / f"{split}.jsonl"
@@ -157,11 +116,8 @@ class Study:
         file = self.folder / "results" / f"{name}.json"
         if not file.exists():
             result = work()
+            torch.cuda.empty_cache()  # for the other workers
             with replacing(file) as draft:
                 draft.write_text(json.dumps(result) + "\n")
-            print(name, result.get("scores", result), flush=True)
+            print(name, {k: v for k, v in result.items() if k != "rewards"}, flush=True)
         return json.loads(file.read_text())
-
-
-def _slug(*parts: str) -> str:
-    return re.sub(r"[^\w.]+", "-", "-".join(parts))

@@ -1,94 +1,74 @@
 """What the study compares."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from minite import demo
-from minite.ptq.warm_up import WarmUp
-from study import sums
+from study import tasks
 
-
-@dataclass(frozen=True)
-class Start:
-    """The weights and the recipe that an arm starts from."""
-
-    model: str = "dense"
-    recipe: str = "nvfp4"
-    smooth: bool = False
-    spare: bool = False
-    """Keep the most sensitive 10% of the linear layers' FLOPs in BF16."""
-    distill: bool = False
+SEEDS = (0, 1, 2)
 
 
 @dataclass(frozen=True)
 class Arm:
     name: str
-    start: Start = Start()
-    sampler: str | None = None
-    """The sampler's recipe, if it is not the learner's."""
-    correction: str = "none"
+    recipe: str
+    """The one that samples, and in which the arm is scored."""
+    warm: bool = False
+    changes: tuple[str, ...] = ()
+    """Settings of `minite train`."""
+    baseline: str = "bf16"
+    """The arm that it is paired with."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class Task:
     name: str
+    splits: Callable[[Path | None], tasks.Splits]
     train: tuple[str, ...]
-    arms: tuple[Arm, ...]
-    """The first arm of each model is the one that the others are paired with."""
-    seeds: int
+    warm_start: tuple[str, ...]
     rates: tuple[float, ...]
-    """Each arm tries all of these on a seed and prompts of its own, and keeps its best."""
-    temperature: float
-    """For scoring."""
-    warm_up: WarmUp
-    long_steps: int = 0
+    """Each arm tries them all with the first seed, and keeps its best on the tuning problems."""
+    arms: tuple[Arm, ...]
 
 
-def _mismatched(model: str, *corrections: str) -> list[Arm]:
-    start = Start(model, "nvfp4-tensor")
-    sampler = "nvfp4-tensor,kv_cache=fp8"
-    return [Arm(f"nvfp4-tensor, FP8 cache, {c}", start, sampler, c) for c in corrections]
+def _recipes(*names: str) -> list[Arm]:
+    return [Arm(name, name.removesuffix("-warm"), name.endswith("-warm")) for name in names]
 
 
-_CORRECTIONS = ("none", "tis", "triage")
-_BF16 = Arm("bf16", Start(recipe="bf16"))
-_ALL_LEVERS = Arm("smoothed, spared, distilled", Start(smooth=True, spare=True, distill=True))
-_FIELDS = ("rule=four_over_six", "weight_outer=row", "backward=dequantized", "backward=fp8")
+def _four_updates(rule: str) -> Arm:
+    changes = ("updates_per_rollout=4", f"later_updates={rule}")
+    return Arm(f"four-updates-{rule}", "nvfp4", True, changes, baseline="nvfp4-warm")
 
-SUMS = Setting(
-    name="sums",
+
+def _mismatched(correction: str) -> Arm:
+    changes = ("recipe=bf16", "rollout.recipe=nvfp4", f"loss.correction={correction}")
+    return Arm(f"mismatch-{correction}", "nvfp4", False, changes, baseline="nvfp4")
+
+
+GSM8K = Task(
+    name="gsm8k",
+    splits=tasks.gsm8k,
     train=(
-        *("reward=exact", "steps=60", "rollout.prompts=16", "rollout.n=8"),
-        f"rollout.max_new_tokens={sums.ANSWER_TOKENS}",
-        "micro_batch_tokens=16384",
+        *("model.path=HuggingFaceTB/SmolLM2-360M-Instruct", "reward=study.tasks:last_number"),
+        *("steps=120", "rollout.prompts=32", "rollout.n=8", "rollout.max_new_tokens=224"),
+        *("rollout.temperature=0.8", "micro_batch_tokens=16384"),
     ),
-    arms=(
-        _BF16,
-        Arm("nvfp4"),
-        Arm("w4a16", Start(recipe="w4a16")),
-        *_mismatched("dense", *_CORRECTIONS),
-        *(Arm(f"nvfp4 sampler, BF16 learner, {c}", _BF16.start, "nvfp4", c) for c in _CORRECTIONS),
-        _ALL_LEVERS,
-        Arm("distilled", Start(distill=True)),
-        Arm("MoE: bf16", Start("moe", "bf16")),
-        Arm("MoE: nvfp4", Start("moe")),
-        Arm("MoE: nvfp4 sampler, BF16 learner, triage", Start("moe", "bf16"), "nvfp4", "triage"),
-        Arm("smoothed", Start(smooth=True)),
-        Arm("spared", Start(spare=True)),
-        *(Arm(field, Start(recipe=f"nvfp4,{field}")) for field in _FIELDS),
-    ),
-    seeds=5,
-    rates=(3e-5, 1e-4, 3e-4),
-    temperature=1.0,
-    warm_up=WarmUp(steps=100, lr=1e-4, prompts=32, max_new_tokens=sums.ANSWER_TOKENS),
-    long_steps=2000,
+    warm_start=("warm_start.steps=1000",),
+    rates=(1e-5, 2e-5),
+    arms=tuple(_recipes("bf16", "nvfp4-warm", "fp8", "w4a8-warm", "nvfp4")),
 )
-DEMO = Setting(
+DEMO = Task(
     name="demo",
-    train=(*demo.SETTINGS, "steps=12"),
-    arms=(_BF16, Arm("nvfp4"), *_mismatched("dense", "none", "triage"), _ALL_LEVERS),
-    seeds=3,
-    rates=(2e-5,),
-    temperature=0.0,
-    warm_up=WarmUp(steps=15, lr=2e-5, prompts=16, max_new_tokens=12),
+    splits=tasks.arithmetic,
+    train=(*demo.SETTINGS, "steps=150", "rollout.prompts=16"),
+    warm_start=("warm_start.steps=100",),
+    rates=(1e-5, 2e-5),
+    arms=(
+        *_recipes("bf16", "nvfp4-warm", "fp8", "w4a8-warm", "nvfp4"),
+        *map(_four_updates, ("held", "ratio")),
+        *map(_mismatched, ("none", "tis", "triage")),
+    ),
 )
-SETTINGS = {setting.name: setting for setting in (SUMS, DEMO)}
+TASKS = {task.name: task for task in (GSM8K, DEMO)}

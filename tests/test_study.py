@@ -13,13 +13,14 @@ def _importable(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1])
 
 
-def test_the_task_has_disjoint_splits_and_right_labels():
-    from study import sums
+def test_gsm8k_has_disjoint_splits_and_its_solutions_are_paid(shared):
+    from study import tasks
 
-    assert sums.problem(123_989)["prompt"] == "321,989,"
-    assert sums.problem(123_989)["label"].startswith("211,101,312,")
-    prompts = [row["prompt"] for rows in sums.splits().values() for row in rows]
-    assert len(set(prompts)) == len(prompts)
+    splits = tasks.gsm8k(shared / "data/gsm8k")
+    prompts = [row["prompt"] for rows in splits.values() for row in rows]
+    assert len(set(prompts)) == len(prompts) and len(splits["test"]) == 1319
+    answers = ["It costs $1,250.00.", "12 or 1250, so 12", "no idea"]
+    assert tasks.last_number(answers, [" 1,250"] * 3) == [1, 0, 0]
 
 
 def test_paired_intervals_ignore_what_seeds_share():
@@ -31,18 +32,18 @@ def test_paired_intervals_ignore_what_seeds_share():
 def test_an_arm_runs_once_and_is_reported(tiny_chat, tmp_path, monkeypatch):
     from study import jobs, report, settings
 
-    train = (f"model.path={tiny_chat}", "reward=exact", "steps=1", "rollout.prompts=2")
-    setting = replace(settings.DEMO, train=(*train, "rollout.max_new_tokens=2"))
-    setting = replace(setting, warm_up=replace(setting.warm_up, steps=1, max_new_tokens=2))
-    monkeypatch.setattr("minite.demo.HELD_OUT", 4)
-    study, arm = jobs.Study(setting, tmp_path, "cpu"), setting.arms[-1]
-    study.write_data()
-    result = study.run(arm, "final", 1e-4, 0)
-    assert result["gap_max_abs"] == 0 and set(result["scores"]) == set(report.SERVED)
-    assert "keep_bf16" in json.loads(next(tmp_path.glob("results/start*")).read_text())["recipe"]
+    small = (f"model.path={tiny_chat}", "steps=1", "rollout.prompts=2", "rollout.max_new_tokens=2")
+    small += ("eval.limit=4", "warm_start.prompts=2")
+    task = replace(settings.DEMO, warm_start=("warm_start.steps=1",))
+    monkeypatch.setattr(jobs, "KL_PROMPTS", 4)
+    study, arm = jobs.Study(task, tmp_path, small), task.arms[1]
+    study.write_data(None)
+    assert study.start(arm.recipe, arm.warm)["kl"] > 0
+    result = study.run(arm, 1e-4, 0)
+    assert result["gap_max_abs"] == 0 and 0 <= result["test"] <= 1
     monkeypatch.setattr(jobs, "train", None)
-    assert study.run(arm, "final", 1e-4, 0) == result
-    assert f"| {arm.name} | 1 | 1e-04 |" in report.write_report(setting, tmp_path)
+    assert study.run(arm, 1e-4, 0) == result
+    assert f"| {arm.name} | " in report.write_report(task, tmp_path)
 
 
 @pytest.mark.parametrize(("name", "family"), [("4b", "qwen3"), ("30b-a3b", "qwen3_moe")])
