@@ -128,8 +128,9 @@ def check_checkpoints(ranks, folder):
     sharded, other = (
         ShardedModel.on(ranks).from_config(MOE, "nvfp4", ranks.device, seed=seed) for seed in (0, 1)
     )
+    table = torch.ones(MOE.hidden_size, 144).bfloat16()
     for model in (single, sharded):
-        model.model.norm.register_buffer("statistics", torch.arange(5, device=ranks.device))
+        model.rounding = {"model.layers.0.self_attn.q_proj.weight": table}
     with patch("minite.runs.checkpoints._FILE_BYTES", 50_000):
         save_model_state(folder / "all", sharded, {}, {}, ranks)
         save_model_state(folder / f"one-{ranks.rank}", single, {}, {}, alone)

@@ -8,9 +8,9 @@ namespace {
 
 constexpr int kRows = 16;
 constexpr int kThreads = kRows * kBlockSize;
-// Moves each line of a shared array to other banks.
-constexpr int kPadding = 4;
 constexpr int kVector = 8;  // BF16 values in one load
+// Each line of a shared array is one load longer than its values, which moves it to other banks.
+constexpr int kSumPadding = 4;
 constexpr int kMaxLoads =
     ceil_div(kBlockSize * (2 * kMaxFeedbackRank + kBlockSize) / kVector, kThreads);
 
@@ -27,16 +27,11 @@ class Piece {
     }
   }
 
-  __device__ void store(float* lines) const {
+  __device__ void store(uint4* lines) const {
 #pragma unroll
     for (int i = 0; i < kMaxLoads; ++i) {
       const int at = i * kThreads + threadIdx.x;
-      if (at >= kBlockSize * line_vectors_) break;
-      float values[kVector];
-      unpack_bf16(vectors_[i], values);
-      auto* to = reinterpret_cast<float4*>(lines + at * kVector + at / line_vectors_ * kPadding);
-      to[0] = {values[0], values[1], values[2], values[3]};
-      to[1] = {values[4], values[5], values[6], values[7]};
+      if (at < kBlockSize * line_vectors_) lines[at + at / line_vectors_] = vectors_[i];
     }
   }
 
@@ -54,9 +49,19 @@ __device__ __forceinline__ T across_block(T value, Combine combine) {
   return value;
 }
 
-__device__ __forceinline__ float4 four_at(const float* values) {
-  return *reinterpret_cast<const float4*>(values);
-}
+struct Eight {
+  float values[kVector];
+
+  __device__ __forceinline__ explicit Eight(uint4 vector) { unpack_bf16(vector, values); }
+  __device__ __forceinline__ explicit Eight(const float4* from)
+      : values{from[0].x, from[0].y, from[0].z, from[0].w,
+               from[1].x, from[1].y, from[1].z, from[1].w} {}
+
+  __device__ __forceinline__ void store(float4* to) const {
+    to[0] = {values[0], values[1], values[2], values[3]};
+    to[1] = {values[4], values[5], values[6], values[7]};
+  }
+};
 
 // Both rows of a warp must take part in each exchange, so both try all of the rule's candidates.
 template <Rule kRule>
@@ -72,18 +77,18 @@ __device__ __forceinline__ uint8_t weighted_scale(float target, float cost, Oute
 
 template <Rule kRule>
 __global__ void __launch_bounds__(kThreads) round_with_feedback(QuantizeArgs args) {
-  extern __shared__ float4 shared[];
+  extern __shared__ uint4 lines[];
   const FeedbackTable& table = args.feedback;
-  const int stride = table.width() + kPadding;
+  const int stride = table.width() / kVector + 1;
   const int column = threadIdx.x % kBlockSize;
-  float* lines = reinterpret_cast<float*>(shared);
-  float* sums = lines + kBlockSize * stride + threadIdx.x / kBlockSize * (table.rank + kPadding);
-  const float* line = lines + column * stride;
+  const uint4* line = lines + column * stride;
+  float4* sums = reinterpret_cast<float4*>(lines + kBlockSize * stride) +
+                 threadIdx.x / kBlockSize * ((table.rank + kSumPadding) / 4);
   // Rows past the end repeat the last, and write the same bytes.
   const int64_t row = min(int64_t{blockIdx.x} * kRows + threadIdx.x / kBlockSize, args.x.rows - 1);
   const OuterScale outer = outer_scale(kRule, args.amax[args.amax_per_row ? row : 0]);
   const Bf16* weights = args.x.bf16 + row * args.x.k + column;
-  for (int c = column; c < table.rank; c += kBlockSize) sums[c] = 0;
+  for (int c = column; c < table.rank / 4; c += kBlockSize) sums[c] = {};
 
   Piece piece(table);
   piece.load(table.lines);
@@ -99,22 +104,24 @@ __global__ void __launch_bounds__(kThreads) round_with_feedback(QuantizeArgs arg
     }
 
     float target = weight;
-#pragma unroll 8
-    for (int c = 0; c < table.rank; c += 4) {
-      const float4 sum = four_at(sums + c);
-      const float4 gain = four_at(line + table.gains() + c);
-      target = fmaf(sum.y, gain.y, fmaf(sum.x, gain.x, target));
-      target = fmaf(sum.w, gain.w, fmaf(sum.z, gain.z, target));
+#pragma unroll 4
+    for (int c = 0; c < table.rank / kVector; ++c) {
+      const Eight sum(sums + 2 * c);
+      const Eight gain(line[table.gains() / kVector + c]);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) target = fmaf(sum.values[i], gain.values[i], target);
     }
 
-    const float* neighbours = line + table.neighbours();
-    const uint8_t scale = weighted_scale<kRule>(target, neighbours[column], outer);
+    const uint4* neighbours = line + table.neighbours() / kVector;
+    const Eight shares[2] = {Eight(neighbours[0]), Eight(neighbours[1])};
+    const float cost = to_float(reinterpret_cast<const Bf16*>(neighbours)[column]);
+    const uint8_t scale = weighted_scale<kRule>(target, cost, outer);
     const BlockRounder rounded(kRule, scale, outer);
     float moved = target;
 #pragma unroll
     for (int i = 0; i < kBlockSize - 1; ++i) {
       const float miss = __shfl_sync(kAllLanes, target - rounded(moved), i, kBlockSize);
-      if (i < column) moved = fmaf(miss, neighbours[i], moved);
+      if (i < column) moved = fmaf(miss, shares[i / kVector].values[i % kVector], moved);
     }
 
     const uint32_t code = encode_e2m1(rounded.scaled(moved));
@@ -128,15 +135,16 @@ __global__ void __launch_bounds__(kThreads) round_with_feedback(QuantizeArgs arg
 #pragma unroll
     for (int i = 0; i < kBlockSize; ++i) errors[i] = __shfl_sync(kAllLanes, error, i, kBlockSize);
     __syncwarp();  // The other lanes have read the sums.
-    for (int c = 4 * column; c < table.rank; c += 4 * kBlockSize) {
-      float4 sum = four_at(sums + c);
+    for (int c = column; c < table.rank / kVector; c += kBlockSize) {
+      Eight sum(sums + 2 * c);
 #pragma unroll
       for (int i = 0; i < kBlockSize; ++i) {
-        const float4 share = four_at(lines + i * stride + c);
-        sum = {fmaf(errors[i], share.x, sum.x), fmaf(errors[i], share.y, sum.y),
-               fmaf(errors[i], share.z, sum.z), fmaf(errors[i], share.w, sum.w)};
+        const Eight share(lines[i * stride + c]);
+#pragma unroll
+        for (int j = 0; j < kVector; ++j)
+          sum.values[j] = fmaf(errors[i], share.values[j], sum.values[j]);
       }
-      *reinterpret_cast<float4*>(sums + c) = sum;
+      sum.store(sums + 2 * c);
     }
   }
 }
@@ -148,11 +156,12 @@ void quantize_with_feedback(const QuantizeArgs& args, Stream stream) {
                       : args.rule == Rule::kFourOverSix ? round_with_feedback<Rule::kFourOverSix>
                                                         : round_with_feedback<Rule::kFp8Exact>;
   const FeedbackTable& table = args.feedback;
-  const size_t floats = kBlockSize * (table.width() + kPadding) + kRows * (table.rank + kPadding);
+  const size_t bytes = kBlockSize * (table.width() + kVector) * sizeof(Bf16) +
+                       kRows * (table.rank + kSumPadding) * sizeof(float);
   launch("quantize with feedback", kernel,
          {.grid = static_cast<unsigned>(ceil_div(args.x.rows, kRows)),
           .block = kThreads,
-          .shared_bytes = floats * sizeof(float)},
+          .shared_bytes = bytes},
          stream, args);
 }
 

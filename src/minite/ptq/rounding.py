@@ -13,10 +13,9 @@ from minite.model.divergence import Text
 from minite.model.layouts import BLOCK_SIZE
 from minite.ptq.survey import gemm_inputs, of_all_ranks
 
-RANK = 128
+RANK = 256
 # A share of the mean moment that each channel gains, for inputs unlike those of the text.
 _DAMPING = 0.03
-_POWER = 0.5
 
 
 def fit_rounding(model: Model, text: Text, ranks: Ranks | None = None) -> None:
@@ -26,10 +25,10 @@ def fit_rounding(model: Model, text: Text, ranks: Ranks | None = None) -> None:
     for weight, values, gradients in gemm_inputs(model, text, ranks):
         if weight not in moments:
             moments[weight] = values.new_zeros(values.shape[1], values.shape[1])
-        # The KL would weigh a token by the square of this, but a few tokens would then decide all.
-        weighted = values * gradients.norm(dim=1, keepdim=True) ** _POWER
+        # The KL weighs a token by the square of this weight, but a few would then decide all.
+        weighted = values * gradients.norm(dim=1, keepdim=True).sqrt()
         moments[weight].addmm_(weighted.T, weighted)
-    own = {weight: rounding_table(moments.pop(weight), RANK) for weight in list(moments)}
+    own = {weight: rounding_table(moments.pop(weight)) for weight in list(moments)}
     model.rounding = of_all_ranks(own, ranks)
     model.sync()
 

@@ -1,6 +1,5 @@
 """Every setting of `minite train`, each with its line in the manual."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -101,7 +100,6 @@ class LogOptions:
 @section("warm_start")
 class WarmStartOptions(WarmUp):
     steps: int = setting(0, "Distillation steps. Above 0, the run first prepares the model", ge=0)
-    lr: float = setting(1e-4, "Their highest rate", gt=0, lt=math.inf)
     prompts: int = setting(32, "Answers in each", ge=1, le=MAX_GROUP)
     spare: float = setting(0.1, "The share of the linear layers' FLOPs to spare", ge=0, le=1)
 
