@@ -17,7 +17,7 @@ MAKEFLAGS += --no-print-directory
 # Without cached bytecode, every Python process spends seconds compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build configure other-cards demo test test-cpp test-arm test-python test-verl lint tidy format clean
+.PHONY: build configure other-cards demo test test-cpp test-arm test-python test-verl lint tidy format reference clean
 
 build: configure
 	$(bin)/cmake --build build/release --parallel $(JOBS)
@@ -73,6 +73,9 @@ format: $(installed)
 	$(bin)/ruff check --fix-only
 	$(bin)/ruff format
 	@clang-format -i $(cpp_files)
+
+reference: build
+	$(bin)/python docs/reference/generate.py
 
 clean:
 	rm -rf build src/minite/lib

@@ -1,18 +1,16 @@
-"""The manual's examples run, its links lead somewhere, and it names every setting."""
+"""The manual's examples run, its links lead somewhere, and its reference matches the code."""
 
 import re
 import runpy
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from minite.support.settings import flatten
 from minite.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
 HUB_NAME = r'"(Qwen|HuggingFaceTB)/[\w.-]+"'
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def blocks(page, language):
@@ -40,15 +38,17 @@ def test_the_example_config_loads(tmp_path):
     assert TrainConfig.load(tmp_path / "run.yaml").rollout.max_new_tokens == 16384
 
 
-def test_every_setting_is_described():
-    text = "".join(
-        (ROOT / f"docs/{name}.md").read_text() for name in ("training", "data", "losses")
-    )
-    settings = asdict(TrainConfig.load(None, ["model=m", "data=d"]))
-    assert [k for k, _ in flatten(settings) if f"`{k.removeprefix('loss.')}`" not in text] == []
+def test_the_reference_matches_the_code():
+    pages = runpy.run_path(str(ROOT / "docs/reference/generate.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text("utf-8") != text]
+    assert not stale, "Run `make reference`, or `.venv/bin/python docs/reference/generate.py`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
