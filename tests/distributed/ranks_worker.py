@@ -10,7 +10,12 @@ from minite import LossOptions, Model, ModelConfig, Sampler
 from minite.distributed.launch import join_ranks
 from minite.distributed.model import ShardedModel
 from minite.distributed.ranks import Ranks
+from minite.model.divergence import Text
 from minite.optim import OptimOptions
+from minite.ptq.distillation import Distiller
+from minite.ptq.rounding import fit_rounding
+from minite.ptq.smoothing import smooth
+from minite.ptq.sparing import spare
 from minite.quant.staleness import whole
 from minite.rollout.batches import Rollout
 from minite.runs.checkpoints import Saved
@@ -143,9 +148,32 @@ def check_checkpoints(ranks, folder):
     assert all(torch.equal(whole(loaded[name]), x) for name, x in single.state_dict().items())
 
 
+def check_warm_start(config, ranks):
+    """Each part on shards against the same in one process, with one rank short of work."""
+    text = Text(PROMPTS, [list(range(20 + i, 70 + 9 * i)) for i in range(4)])
+    exact = Model.from_config(config, "bf16", ranks.device, masters=False)
+    single = Model.from_config(config, "nvfp4", ranks.device)
+    sharded = ShardedModel.on(ranks).from_config(config, "nvfp4", ranks.device)
+    for model, own in ((single, None), (sharded, ranks)):
+        smooth(model, text, 0.5, own)
+        model.recipe = spare(model, text, 0.3, "bf16", own)
+        model.sync()
+        fit_rounding(model, text, own)
+    assert sharded.recipe == single.recipe and single.recipe.keep_bf16
+    assert_same_store(sharded, single)
+    two = Text(*(part[:2] for part in text))
+    wanted = Distiller(single, exact, 1, 1e-4).step(two)
+    found = Distiller(sharded, exact, 1, 1e-4, ranks).step(Text(*map(ranks.share, two)))
+    assert abs(found / wanted - 1) < 1e-4
+    ours, theirs = (model.model.layers[1].input_layernorm.weight for model in (sharded, single))
+    assert (whole(ours) - theirs).abs().lt(2e-5).float().mean() > 0.95
+
+
 if __name__ == "__main__":
     with join_ranks(sys.argv[1]) as ranks:
         check_checkpoints(ranks, Path(sys.argv[2]))
+        for config in (DENSE, MOE):
+            check_warm_start(config, ranks)
         for prompt_length in (2, 100):
             check_gate(ranks, prompt_length)
         for config, recipe in CASES:

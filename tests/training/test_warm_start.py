@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 import torch
@@ -41,20 +42,28 @@ def test_a_warm_run_has_no_gap_and_exports_the_codes_that_it_trained(cli, tiny_r
             assert torch.equal(exported.read_codes(name).codes, trained.read_codes(name).codes)
 
 
-def test_a_stopped_warm_start_goes_on_to_the_same_bits(cli, tiny_run, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("by_signal", "again"), [(False, [2, 3]), (True, [3])])
+def test_a_stopped_warm_start_goes_on_to_the_same_bits(
+    cli, tiny_run, tmp_path, monkeypatch, by_signal, again
+):
     command = ("train", *tiny_run, *WARM, "warm_start.save_every=2", "steps=0")
     assert cli(*command, f"out={tmp_path}/whole")[0] == 0
     step, taken = Distiller.step, []
 
     def stop_once(self, text):
         taken.append(self.optimizer.num_updates)
-        if taken == [0, 1, 2, 3]:
-            raise minite.InputError("stopped")
+        if taken == [0, 1, 2]:
+            if not by_signal:
+                raise minite.InputError("stopped")
+            signal.raise_signal(signal.SIGTERM)
         return step(self, text)
 
     monkeypatch.setattr(Distiller, "step", stop_once)
-    assert [cli(*command, f"out={tmp_path}/cut")[0] for _ in range(2)] == [2, 0]
-    assert taken == [0, 1, 2, 3, 2, 3]
+    assert [cli(*command, f"out={tmp_path}/cut")[0] for _ in range(2)] == [
+        143 if by_signal else 2,
+        0,
+    ]
+    assert taken == [0, 1, 2, *again]
     whole, cut = (weights_of(tmp_path / name / "warm_start/model") for name in ("whole", "cut"))
     torch.testing.assert_close(cut, whole, rtol=0, atol=0)
 

@@ -26,6 +26,7 @@ from minite.runs.checkpoints import Saved, numbered
 from minite.runs.model_state import load_model_state, moments_of, save_model_state
 from minite.runs.shared_folder import replacing_together
 from minite.support.atomic import discard
+from minite.support.clock import timed
 from minite.support.errors import InputError
 from minite.support.options import section, setting
 
@@ -37,7 +38,7 @@ _FIRST_STEP_BATCH = 3
 _SAMPLED_AT_ONCE = {"cpu": 64, "cuda": 2048}
 
 Report = Callable[[int, float], object]
-"""Takes each step's number and KL."""
+"""Takes each step's number and KL. If it raises KeyboardInterrupt, the steps so far are saved."""
 
 
 @section("warm_start")
@@ -50,7 +51,10 @@ class WarmUp:
     seed: int = setting(0, "For the prompts' order and the answers", ge=0, le=2**32 - 1)
     rounding: bool = setting(True, "Round weights for the error in their layer's output")
     spare: float = setting(0.0, "The share of the linear layers' FLOPs to spare", ge=0, le=1)
-    fallback: str = setting("bf16", "The precision of spared layers")
+    fallback: str = setting(
+        "bf16",
+        "The precision of spared layers: `bf16`, `w8a8`, or `fp8` for their activations alone",
+    )
     save_every: int = setting(250, "Steps between checkpoints. 0 is never", ge=0)
 
     def __post_init__(self) -> None:
@@ -63,6 +67,7 @@ class WarmStart:
 
     Attributes:
         checkpoints: a folder from which to go on after a stop.
+        times: seconds by phase.
     """
 
     options: WarmUp
@@ -71,6 +76,7 @@ class WarmStart:
     recompute: bool = False
     checkpoints: Path | None = None
     report: Report = field(default=lambda step, kl: None)
+    times: dict[str, float] = field(default_factory=dict, init=False)
 
     def run(self, source: Path, out: Path, data: DataOptions, recipe: Recipe) -> dict[str, float]:
         """Writes the model to `out`. Returns its KL before and after, on unseen answers."""
@@ -91,10 +97,12 @@ class WarmStart:
         distiller = Distiller(
             student, teacher, options.steps, options.lr, ranks, self.micro_batch_tokens
         )
-        if not self._restore(student, distiller):
-            self._prepare(student, sample)
+        with timed(self.times, "prepare", ranks.device):
+            if not self._restore(student, distiller):
+                self._prepare(student, sample)
         student.recompute = self.recompute
-        self._distil(student, distiller, corpus)
+        with timed(self.times, "distil", ranks.device):
+            self._distil(student, distiller, corpus)
         del distiller  # Saving needs the memory of its optimiser.
         self._write(student, out)
         return {"kl_before": before, "kl_after": measure()}
@@ -121,7 +129,12 @@ class WarmStart:
         at_once = _SAMPLED_AT_ONCE[student.device.type]
         batches = corpus.batches(numbers, options.prompts, at_once, self.ranks)
         for step, text in enumerate(batches, done + 1):
-            self.report(step, distiller.step(text))
+            kl = distiller.step(text)
+            try:
+                self.report(step, kl)
+            except KeyboardInterrupt:
+                self._save(student, distiller)
+                raise
             if options.save_every and step % options.save_every == 0 and step < options.steps:
                 self._save(student, distiller)
 

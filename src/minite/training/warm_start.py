@@ -3,7 +3,9 @@
 import json
 import math
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,12 @@ from minite.engine.memory import free_memory
 from minite.engine.sampler import Sampler
 from minite.model import Model, files, parameter_shapes
 from minite.model.divergence import Text, divergence, logits_of
-from minite.ptq.warm_up import RECIPE_FILE, WarmStart
+from minite.ptq.warm_up import RECIPE_FILE, Report, WarmStart
 from minite.runs.changes import Record
 from minite.runs.folder import RunFolder
 from minite.support.atomic import discard, replacing
 from minite.training.config import TrainConfig
+from minite.training.signals import StopSignals
 
 # Above this, W4A4 has learnt clearly worse than BF16. See docs/study.md.
 _LARGE_KL = 0.06
@@ -36,35 +39,28 @@ def run_warm_start(
     wanted = {key: settings[key] for key in ("recipe", "warm_start", "data")}
     wanted |= {"model": settings["model"]["path"], "data_hash": manifest["data_hash"]}
 
-    def say(text: str) -> None:
-        if ranks.leads:
-            print(f"warm start: {text}", file=sys.stderr)
-
     def claim() -> None:
         folder.write_manifest(manifest)
         if home.exists() and not (inputs.exists() and files.read_json(inputs) == wanted):
-            say("its settings or data have changed, so it starts over")
+            _say("its settings or data have changed, so it starts over")
             discard(home)
         home.mkdir(exist_ok=True)
         _write_json(inputs, wanted)
 
-    def report(step: int, kl: float) -> None:
-        if step == 1 or step % _REPORT_EVERY == 0:
-            say(f"step {step}/{config.warm_start.steps}  KL {kl:.4f}")
-
     ranks.on_leader(claim)
+    longest = min(config.warm_start.max_new_tokens, config.rollout.max_new_tokens)
     if not ranks.gather(figures.exists())[0]:
-        longest = min(config.warm_start.max_new_tokens, config.rollout.max_new_tokens)
-        job = WarmStart(
-            replace(config.warm_start, max_new_tokens=longest),
-            ranks,
-            config.micro_batch_tokens,
-            config.model.recompute,
-            checkpoints=home / "checkpoints",
-            report=report,
-        )
-        found = job.run(files.find_folder(source), model, config.data, config.recipes()[0])
-        ranks.on_leader(lambda: _write_json(figures, found))
+        with ExitStack() as resources:
+            job = WarmStart(
+                replace(config.warm_start, max_new_tokens=longest),
+                ranks,
+                config.micro_batch_tokens,
+                config.model.recompute,
+                checkpoints=home / "checkpoints",
+                report=_reporter(config.warm_start.steps, ranks, resources),
+            )
+            found = job.run(files.find_folder(source), model, config.data, config.recipes()[0])
+        ranks.on_leader(lambda: _write_json(figures, found | job.times))
         ranks.on_leader(job.drop_checkpoints)
     manifest["warm_start"] = files.read_json(figures)
     manifest["recipe"] = files.read_json(model / RECIPE_FILE)
@@ -96,6 +92,22 @@ def describe_distance(model: Model, prompts: Prompts, manifest: Record) -> list[
     lines = [f"KL from BF16 to this recipe: {kl:.3g} nats a token{history}"]
     warning = f"warning: above about {_LARGE_KL}, runs tend to end well below BF16. {fix}"
     return lines + [warning] * (kl > _LARGE_KL)
+
+
+def _reporter(steps: int, ranks: Ranks, resources: ExitStack) -> Report:
+    """Between steps it lets a signal stop the run. Before the first there is nothing to save."""
+    signals = cache(lambda: resources.enter_context(StopSignals(ranks)))
+
+    def report(step: int, kl: float) -> None:
+        with signals().interruptible():
+            if ranks.leads and (step == 1 or step % _REPORT_EVERY == 0):
+                _say(f"step {step}/{steps}  KL {kl:.4f}")
+
+    return report
+
+
+def _say(text: str) -> None:
+    print(f"warm start: {text}", file=sys.stderr)
 
 
 def _has_room_for_bf16(model: Model) -> bool:
