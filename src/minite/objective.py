@@ -61,7 +61,7 @@ class LossOptions:
         "grpo", "How a group's rewards become advantages"
     )
     balance_lengths: bool = setting(
-        False, "Damp the negative advantages of long answers, as the TRIAGE release does"
+        False, "Damp the negative advantages of long answers, as TRIAGE's launcher does"
     )
     mask_truncated: bool = setting(False, "Do not train on answers cut at the length limit")
 
