@@ -9,6 +9,7 @@ import re
 import textwrap
 import typing
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,12 @@ from minite.support.options import describe
 from minite.training.config import TrainConfig
 
 NOTICE = "<!-- Generated from the code by `make reference`. Do not edit. -->"
+PUBLIC = {
+    "minite": minite.__all__,
+    "minite.nn": minite.nn.__all__,
+    "minite.rewards": ["Answer", "Reward", "Score"],
+    "minite.training.loop": ["train"],
+}
 GUIDES = {"data": "data", "loss": "losses", "teacher": "sft"}
 LIMITS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 UNLIMITED = (None, 2**31 - 1, float("inf"))  # The core's largest integer bounds most numbers.
@@ -83,13 +90,14 @@ def option_row(option: Any) -> list[str]:
 
 def python() -> Iterator[str]:
     yield "# Python interface"
-    for module in (minite, minite.nn):
-        for name in sorted(module.__all__):
-            item = getattr(module, name)
-            if inspect.ismodule(item) or (module is not minite and name in minite.__all__):
-                continue
-            yield f"## `{module.__name__}.{name}`"
-            yield from described_class(item) if inspect.isclass(item) else described(item, name)
+    listed = []
+    for module, names in PUBLIC.items():
+        for name in sorted(names):
+            item = getattr(import_module(module), name)
+            if item not in listed and not inspect.ismodule(item):
+                listed.append(item)
+                yield f"## `{module}.{name}`"
+                yield from described_class(item) if inspect.isclass(item) else described(item, name)
 
 
 def described_class(kind: type) -> Iterator[str]:
@@ -98,7 +106,7 @@ def described_class(kind: type) -> Iterator[str]:
     source = definition(kind)
     if kind is minite.LossOptions:
         yield "Its fields are the [`loss` settings](settings.md#loss)."
-    elif dataclasses.is_dataclass(kind):
+    elif dataclasses.is_dataclass(kind) or issubclass(kind, tuple):
         fields = [ast.unparse(line) for line in source.body if isinstance(line, ast.AnnAssign)]
         yield "\n".join(["```py", *(line for line in fields if line[0] != "_"), "```"])
     elif "__init__" in members:
@@ -119,7 +127,7 @@ def described(function: Any, name: str) -> Iterator[str]:
     header = name if is_property else f"{name}({ast.unparse(source.args)})"
     if source.returns and source.name != "__init__":
         header += f"{':' if is_property else ' ->'} {ast.unparse(source.returns)}"
-    unbroken = header.replace(" ", "\0").replace(",\0", ", ")
+    unbroken = re.sub(r"(?<!,) | (?!\w+[:=]|\*)", "\0", header)  # Lines break between arguments.
     lines = textwrap.fill(unbroken, 100, subsequent_indent="    ", break_long_words=False)
     yield "```py\n" + lines.replace("\0", " ") + "\n```"
     yield from prose(source)

@@ -20,7 +20,7 @@ Shape = Annotated[
 ]
 ModelPath = Annotated[str | None, Option(help="A real model, in place of --shape.")]
 Recompute = Annotated[bool, Option(help="Recompute layers in the backward pass, on all sides.")]
-MicroBatchTokens = Annotated[int, Option(min=1)]
+MicroBatchTokens = Annotated[int, Option(min=1, help="Tokens in one forward and backward pass.")]
 
 _KERNEL_NAME_CHARS = 110
 

@@ -9,6 +9,14 @@ import typer
 from minite.support.json_values import json_safe
 from minite.support.terminal import printable
 
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG.yaml] [KEY=VALUE]...", help="A file of settings, then changes to them."
+    ),
+]
+Seed = Annotated[int, typer.Option(help="For the random draws.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, max=2**31 - 1, help="The longest answer.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if there is one.")]
 PromptKey = Annotated[str | None, typer.Option(help="The column with the prompts.")]

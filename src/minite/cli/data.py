@@ -4,16 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from minite.cli.common import Json, print_json
+from minite.cli.common import Json, Settings, print_json
 from minite.support.terminal import printable
 
 _MAX_CHARS_SHOWN = 4000
 
 
 def data(
-    settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...")
-    ] = None,
+    settings: Settings = None,
     rows: Annotated[int, typer.Option(min=1, help="Rows of each file to measure.")] = 500,
     as_json: Json = False,
 ) -> None:

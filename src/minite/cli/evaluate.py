@@ -7,7 +7,15 @@ from typing import Annotated, Any
 from typer import Option
 
 from minite.cli import sampling as options
-from minite.cli.common import ChatTemplate, Device, Json, print_json, print_table
+from minite.cli.common import (
+    ChatTemplate,
+    Device,
+    Json,
+    MaxNewTokens,
+    Seed,
+    print_json,
+    print_table,
+)
 from minite.support.errors import InputError, suggest
 
 _TASKS = ("math", "lambada", "kl")
@@ -28,18 +36,22 @@ def evaluate(
     export: Annotated[str | None, Option(help="For --errors. Default: a fresh export.")] = None,
     reference: Annotated[str | None, Option(help="For kl: the BF16 model, if another.")] = None,
     samples: options.Samples = 1,
-    max_new_tokens: options.MaxNewTokens = 1024,
+    max_new_tokens: MaxNewTokens = 1024,
     temperature: options.Temperature = None,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    seed: Seed = 0,
     stop_token: options.StopTokens = None,
     reward: Annotated[
         list[str] | None, Option(help="As in training; repeat it for several. Default: math.")
     ] = None,
     reward_weight: Annotated[list[float] | None, Option(help="One for each reward.")] = None,
-    reward_time_limit: Annotated[float | None, Option(min=0.01, max=86400)] = None,
-    reward_workers: Annotated[int | None, Option(min=1, max=256)] = None,
+    reward_time_limit: Annotated[
+        float | None, Option(min=0.01, max=86400, help="Seconds for a check.")
+    ] = None,
+    reward_workers: Annotated[
+        int | None, Option(min=1, max=256, help="Most processes for a reward.")
+    ] = None,
     instruction: Annotated[
         str | None,
         Option(help="Follows each problem. Default, for math and no run: asks for \\boxed{}."),

@@ -10,7 +10,16 @@ import typer
 from typer import Option
 
 from minite.cli.analyze import SamplerKey, print_figures
-from minite.cli.common import ChatTemplate, Device, Json, PromptKey, print_json, print_table
+from minite.cli.common import (
+    ChatTemplate,
+    Device,
+    Json,
+    MaxNewTokens,
+    PromptKey,
+    Seed,
+    print_json,
+    print_table,
+)
 from minite.support.errors import InputError
 
 
@@ -40,9 +49,9 @@ def gap(
     sampler_key: SamplerKey = None,
     limit: Annotated[int | None, Option(min=1, help="Default: 8 prompts, or all rollouts.")] = None,
     n: Annotated[int, Option(min=1, help="Answers for each prompt.")] = 2,
-    max_new_tokens: Annotated[int, Option(min=1)] = 64,
-    temperature: Annotated[float, Option(min=0.001)] = 1.0,
-    seed: int = 0,
+    max_new_tokens: MaxNewTokens = 64,
+    temperature: Annotated[float, Option(min=0.001, help="Of both sides.")] = 1.0,
+    seed: Seed = 0,
     prompt_key: PromptKey = None,
     chat_template: ChatTemplate = None,
     device: Device = "auto",

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from minite.cli import sampling as options
-from minite.cli.common import ChatTemplate, Device, Json, PromptKey
+from minite.cli.common import ChatTemplate, Device, Json, MaxNewTokens, PromptKey, Seed
 from minite.support.errors import InputError
 from minite.support.terminal import printable, warn
 
@@ -21,11 +21,11 @@ def generate(
     recipe: options.RecipeName = None,
     limit: options.Limit = None,
     samples: options.Samples = 1,
-    max_new_tokens: options.MaxNewTokens = 1024,
+    max_new_tokens: MaxNewTokens = 1024,
     temperature: options.Temperature = None,
-    top_p: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
+    top_p: options.TopP = 1.0,
+    top_k: options.TopK = 0,
+    seed: Seed = 0,
     stop_token: options.StopTokens = None,
     prompt_key: PromptKey = None,
     prompt_template: options.PromptTemplate = None,

@@ -16,7 +16,8 @@ RecipeName = Annotated[
 Limit = Annotated[int | None, Option(min=1, help="The first so many of each set.")]
 Out = Annotated[str | None, Option(help="A file to save the answers in, as JSON lines.")]
 Samples = Annotated[int, Option(min=1, max=1 << 16, help="Answers for each prompt.")]
-MaxNewTokens = Annotated[int, Option(min=1, max=2**31 - 1)]
+TopP = Annotated[float, Option(help="Draw from the likeliest tokens that add up to this.")]
+TopK = Annotated[int, Option(help="Draw from so many likeliest tokens. 0 is off.")]
 Temperature = Annotated[float | None, Option(min=0, help="Default: 0 for one sample, else 1.")]
 StopTokens = Annotated[
     list[str] | None, Option(help="Ends an answer; repeat it for several. Default: the run's.")

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from minite.cli.common import Json, print_json
+from minite.cli.common import Json, Settings, print_json
 from minite.support.terminal import printable
 
-Settings = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...")]
 Show = Annotated[bool, typer.Option("--show", help="Print every setting and stop.")]
 
 

@@ -71,6 +71,7 @@ class ModelConfig:
 
     @classmethod
     def named(cls, shape: str, **changes: Any) -> ModelConfig:
+        """A built-in shape such as "qwen3-4b", with changes to the keys of its config.json."""
         if shape.lower() not in SHAPES:
             raise InputError(f"unknown model shape '{shape}'. {suggest(shape, SHAPES)}")
         return cls.from_dict(SHAPES[shape.lower()] | changes)

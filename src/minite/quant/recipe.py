@@ -75,10 +75,12 @@ class Recipe:
 
     @staticmethod
     def names() -> list[str]:
+        """The names that `named` takes."""
         return list(_NAMED)
 
     @classmethod
     def named(cls, name: str) -> Recipe:
+        """A built-in recipe, such as "nvfp4"."""
         if not isinstance(name, str) or name.strip().lower() not in _NAMED:
             raise InputError(f"unknown recipe '{name}'. {suggest(str(name), _NAMED)}")
         return cls().replace(**_NAMED[name.strip().lower()])
@@ -142,6 +144,7 @@ class Recipe:
 
     @property
     def zero_gap(self) -> bool:
+        """Whether sampler and learner are sure to agree bit for bit."""
         return not self.gap_reason
 
     def policy_for(self, layer_name: str) -> dict[str, str]:

@@ -68,6 +68,7 @@ class Reward:
                     self.fingerprint[f"{file} of reward {place}"] = digest
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
+        """Each answer's reward and its parts. The value is None if it could not be scored."""
         with self._lock:
             by_term = [term.score(answers) for term in self._terms]
             scores = [self._combine(terms) for terms in zip(*by_term, strict=True)]
