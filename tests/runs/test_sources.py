@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -76,6 +78,23 @@ def test_the_best_checkpoint_is_kept(metric, pick, cli, tiny_run, tmp_path):
     best = pick(run.read("eval"), key=lambda line: line["reward"])["step"]
     assert best < 5 and run.best.resolve().name == f"step-{best:06d}"
     assert {path.name for path in run.checkpoints.iterdir()} == {f"step-{s:06d}" for s in (best, 5)}
-    assert Source.find(run.best).recipe
+    assert Source.find(run.best).recipe and Source.find(run.best).folder == run.best.resolve()
     status, _, errors = cli("train", *settings, "steps=5", "optim.lr=0", "eval.keep_best=rewad")
     assert status == 2 and "Did you mean 'reward'" in errors
+
+
+def test_a_checkpoint_stays_while_another_process_reads_it(cli, tiny_run, tmp_path):
+    run, settings = RunFolder(tmp_path / "run"), [*tiny_run, "keep_checkpoints=1"]
+
+    def kept_after(steps):
+        assert cli("train", *settings, f"steps={steps}")[0] == 0
+        return sorted(int(path.name[5:]) for path in run.checkpoints.iterdir())
+
+    assert kept_after(1) == [1]
+    script = "import sys, minite.runs.sources as s; print(s.Source.find(sys.argv[1])); input()"
+    command = [sys.executable, "-uc", script, run.checkpoints / "step-000001"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+        assert reader.stdout.readline()
+        assert kept_after(2) == [1, 2]
+        reader.communicate(b"\n")
+    assert kept_after(3) == [3]

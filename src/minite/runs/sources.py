@@ -13,6 +13,7 @@ from minite.data.examples import DataOptions
 from minite.data.hub import is_dataset
 from minite.model import files
 from minite.quant.recipe import Recipe
+from minite.runs import holds
 from minite.runs.checkpoints import WEIGHT, Saved, find_checkpoints, is_checkpoint, run_of
 from minite.runs.folder import RunFolder
 from minite.support.atomic import writing
@@ -32,6 +33,8 @@ class Source:
     def find(cls, model: str | os.PathLike[str]) -> Self:
         """A run stands for its final model or, until it has ended, its last checkpoint."""
         folder = files.find_folder(model)
+        if folder.is_symlink() and is_checkpoint(folder):
+            folder = folder.resolve()  # `best` may move on between two reads.
         run = run_of(folder) if is_checkpoint(folder) else RunFolder(folder)
         manifest = run.read_manifest()
         if manifest is None:
@@ -87,6 +90,7 @@ def _has_ended(run: RunFolder, manifest: dict[str, Any]) -> bool:
 
 def _as_model(saved: Saved, run: RunFolder, start: str | None) -> Path:
     """Version 1 kept no config or tokenizer, so its model is put together in a temporary folder."""
+    holds.hold(saved.path)
     saved.verify(model_only=True)
     if saved.is_model:
         return saved.path

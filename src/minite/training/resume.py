@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass
 
 from minite.distributed.ranks import Ranks
+from minite.runs import holds
 from minite.runs.changes import Record, alters_course, check_changes, find_changes, in_words
 from minite.runs.checkpoints import Saved, find_checkpoints, is_checkpoint, run_of
 from minite.runs.folder import RunFolder
@@ -87,6 +88,7 @@ def plan_start(
 
 
 def _origin(saved: Saved, folder: RunFolder, is_branch: bool) -> Origin:
+    holds.hold(saved.path)
     manifest = folder.read_manifest() or {}
     if not {"id", "config", "data_hash"} <= manifest.keys():
         raise InputError(f"the record of the run in {folder.path} is damaged")

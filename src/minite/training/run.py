@@ -10,6 +10,7 @@ from minite.data.examples import Example, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.ranks import Ranks
 from minite.rewards import Answer, Reward
+from minite.runs import holds
 from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
 from minite.runs.sources import Source, local_model
@@ -50,7 +51,9 @@ class Run:
 def open_run(config: TrainConfig, ranks: Ranks) -> Iterator[Run]:
     """Leaving it ends the folder's lock, the reward and the logs."""
     with ExitStack() as resources:
-        yield _set_up(config, ranks, resources)
+        run = _set_up(config, ranks, resources)
+        holds.release()  # Whatever it started from is in memory now.
+        yield run
 
 
 def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:

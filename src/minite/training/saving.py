@@ -8,9 +8,10 @@ from minite.distributed.ranks import Ranks
 from minite.optim import ClippedAdamW
 from minite.runs.checkpoints import Saved, find_checkpoints
 from minite.runs.folder import RunFolder
+from minite.runs.holds import discard_unless_held
 from minite.runs.model_state import load_model_state, moments_of, save_model_state
 from minite.runs.shared_folder import replacing_together
-from minite.support.atomic import discard, replacing
+from minite.support.atomic import replacing
 from minite.training.config import TrainConfig
 from minite.training.models import Models
 
@@ -94,4 +95,4 @@ class Saver:
         newest_first = find_checkpoints(self.folder)[::-1] if self.ranks.leads else []
         for old in newest_first[self.config.keep_checkpoints :]:
             if old.resolve() != self.folder.best.resolve():
-                discard(old)
+                discard_unless_held(old)
