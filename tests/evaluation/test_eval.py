@@ -162,3 +162,21 @@ def test_the_three_errors_stand_apart(cli, evaluate, tiny_chat, passages, tmp_pa
 def test_bad_arguments_are_refused(cli, tiny_chat, passages, arguments, message):
     status, _, error = cli("eval", "--model", tiny_chat, "--data", passages, *arguments)
     assert status == 2 and message in error
+
+
+def test_a_hint_names_only_what_the_command_takes(cli, tiny_chat, tmp_path):
+    (table := tmp_path / "sums.csv").write_text("question;answer\na;1.500\nb;2,25\n")
+    asking = ["--model", tiny_chat, "--max-new-tokens", 1, "--data"]
+    for command in ("eval", "generate"):
+        status, _, errors = cli(command, *asking, table)
+        assert status == 2 and "Set --decimal-comma to true" in errors
+        out = tmp_path / f"{command}.jsonl"
+        assert cli(command, *asking, table, "--decimal-comma", "true", "--out", out)[0] == 0
+        labels = [json.loads(line)["label"] for line in out.read_text().splitlines()]
+        assert labels == ["1500", "2.25"]
+    assert cli("gap", *asking, table)[0] == 0
+
+    pytest.importorskip("datasets")
+    (empty := tmp_path / "empty").mkdir()
+    assert "see --subset and --split" in cli("eval", *asking, empty)[2]
+    assert "(save the rows that you want as a file)" in cli("gap", *asking, empty)[2]

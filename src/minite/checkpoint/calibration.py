@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from minite.data.examples import DataOptions, load_examples
+from minite.data.examples import DataOptions, load_prompts
 from minite.model import Model
 from minite.quant.recipe import Recipe
 from minite.rollout.workload import Workload
@@ -14,7 +14,7 @@ def calibrate(
     load: Callable[[Recipe], Model], recipe: Recipe, data: DataOptions, prompts: int
 ) -> dict[str, float]:
     """Each layer's largest input, on the first prompts and the start of an answer to each."""
-    examples = load_examples(data, need_labels=False)[:prompts]
+    examples = load_prompts(data)[:prompts]
     model = load(recipe.everywhere(activation_outer="static"))
     workload = Workload.of(examples, data, model, _ANSWER_TOKENS)
     rollouts = workload.sample(workload.calibrated(model))

@@ -65,6 +65,8 @@ def evaluate(
     chat_template_args: options.ChatTemplateArgs = "{}",
     device: Device = "auto",
     as_json: Json = False,
+    subset: options.Subset = None,
+    decimal_comma: options.DecimalComma = None,
 ) -> None:
     """Score a model: pass@1 on maths, LAMBADA's last word, or KL to BF16."""
     if task not in _TASKS:
@@ -77,7 +79,9 @@ def evaluate(
         raise InputError("--out saves sampled answers, so it goes with math and without --errors")
     keys = _for_each(data, prompt_key, "--prompt-key"), _for_each(data, label_key, "--label-key")
     shared = {
+        "subset": subset,
         "split": split,
+        "decimal_comma": options.truth(decimal_comma),
         "prompt_template": prompt_template,
         "system_prompt": system_prompt,
         "chat_template": chat_template,

@@ -70,7 +70,7 @@ def gap(
             "--sampler-model, --align or --transformers"
         )
 
-    from minite.data.examples import DataOptions, load_examples
+    from minite.data.examples import DataOptions, load_prompts
     from minite.diagnosis.analysis import analyze
     from minite.diagnosis.gap import rescore
     from minite.diagnosis.responses import read_tokens
@@ -92,7 +92,7 @@ def gap(
         return
 
     options = DataOptions(data or "", prompt_key=prompt_key, chat_template=chat_template)
-    examples = load_examples(options, need_labels=False)[: limit or 8]
+    examples = load_prompts(options)[: limit or 8]
     ours = Model.from_pretrained(source.folder, learner_side, device)
     if (ladder or transformers) and not ours.has_masters:
         raise InputError(f"{model} is quantised already: give the BF16 model that it came from")

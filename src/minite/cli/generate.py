@@ -35,6 +35,8 @@ def generate(
     chat_template_args: options.ChatTemplateArgs = "{}",
     device: Device = "auto",
     as_json: Json = False,
+    subset: options.Subset = None,
+    decimal_comma: options.DecimalComma = None,
 ) -> None:
     """Print a model's answer to a prompt, or a JSON line for each answer to a file of prompts."""
     if (prompt is None) == (data is None):
@@ -54,7 +56,9 @@ def generate(
     source = Source.find(model)
     reading = DataOptions(
         data or "--prompt",
+        subset=subset,
         split=split,
+        decimal_comma=options.truth(decimal_comma),
         prompt_key=prompt_key,
         prompt_template=prompt_template,
         system_prompt=system_prompt,

@@ -1,7 +1,7 @@
 """Options that `minite eval` and `minite generate` share."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -26,8 +26,16 @@ PromptTemplate = Annotated[
     str | None, Option(help="Such as '{Body} {Question}'. Default: the run's.")
 ]
 SystemPrompt = Annotated[str | None, Option(help="Default: the run's. '' leaves that out.")]
+Subset = Annotated[str | None, Option(help="Of a data set on the hub.")]
 Split = Annotated[str, Option(help="Of a data set on the hub.")]
+DecimalComma = Annotated[
+    Literal["true", "false"] | None, Option(help="Whether 7,5 in a table's label is 7.5.")
+]
 ChatTemplateArgs = Annotated[str, Option(help='JSON: {"enable_thinking": false}.')]
+
+
+def truth(word: str | None) -> bool | None:
+    return None if word is None else word == "true"
 
 
 def json_object(text: str) -> dict[str, Any]:

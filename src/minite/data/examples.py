@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from minite.data.chats import Messages, is_answered, read_prompt, template_arguments
@@ -74,6 +75,11 @@ def load_examples(
     if not examples:
         raise InputError("the list of data files is empty")
     return examples
+
+
+def load_prompts(options: DataOptions) -> list[Example]:
+    """For work that reads no label, and so must not stop at a doubtful one."""
+    return load_examples(replace(options, decimal_comma=False), need_labels=False)
 
 
 def by_source(examples: Sequence[Example]) -> Iterator[tuple[DataSource, list[Example]]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minite.data.records import Located
 from minite.support.errors import InputError
-from minite.support.terminal import named
+from minite.support.terminal import can_set, named
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".txt", ".gz")
@@ -38,9 +38,11 @@ def read_dataset(path: str, subset: str | None, split: str) -> Iterator[Located]
             rows = datasets.load_dataset(str(folder), subset, split=split)
     except Exception as error:  # The library has an error class for each way to fail.
         reason = " ".join(str(error).split())
+        settings = " and ".join(map(named, filter(can_set, ("data.subset", "data.split"))))
+        advice = f"see {settings}" if settings else "save the rows that you want as a file"
         raise InputError(
             f"{path} is not a file, and its split '{split}' did not load as a Hugging Face data "
-            f"set (see data.subset and {named('data.split')}): {reason:.400}"
+            f"set ({advice}): {reason:.400}"
         ) from error
     for number, row in enumerate(rows, 1):
         yield f"record {number}", row

@@ -18,7 +18,8 @@ def with_run_settings(given: DataOptions, run: DataOptions | None) -> DataOption
     options = _with_chat_settings(given, run)
     record = _first_record(given, run)
     if given.label_key is None and run.label_key and find(record, run.label_key) is not None:
-        options = replace(options, label_key=run.label_key, decimal_comma=run.decimal_comma)
+        comma = run.decimal_comma if given.decimal_comma is None else given.decimal_comma
+        options = replace(options, label_key=run.label_key, decimal_comma=comma)
     if given.prompt_template is not None:
         return options
     keys = [given.prompt_key] if given.prompt_key else [run.prompt_key, *PROMPT_KEYS]

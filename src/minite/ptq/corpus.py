@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from minite.data.examples import DataOptions, load_examples
+from minite.data.examples import DataOptions, load_prompts
 from minite.data.order import Order
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.ranks import Ranks
@@ -15,7 +15,7 @@ class Corpus:
     """An endless text. Each place in it has one prompt and one answer, however it is asked for."""
 
     def __init__(self, exact: Model, data: DataOptions, max_new_tokens: int, seed: int) -> None:
-        examples = load_examples(data, need_labels=False)
+        examples = load_prompts(data)
         tokenizer, positions = load_tokenizer(exact.folder), exact.config.max_positions
         self._prompts = Prompts(examples, tokenizer, data, positions, max_new_tokens)
         self._order = Order(self._prompts.examples, seed, shuffle=True)

@@ -26,6 +26,11 @@ def named(key: str) -> str:
     return flag if flag in _flags.get() else key
 
 
+def can_set(key: str) -> bool:
+    """A command that takes its prompts by `--data` has options alone, and no keys."""
+    return named(key) != key or "--data" not in _flags.get()
+
+
 @contextmanager
 def command_with(flags: Collection[str]) -> Iterator[None]:
     """Tells `named` the options of the command that runs inside."""
