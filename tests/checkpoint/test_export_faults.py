@@ -134,11 +134,10 @@ def test_training_warns_of_mixed_experts(source, tiny_folder, tiny_run, cli):
     assert status == 0 and "warning: `minite export` will refuse" in errors
 
 
-def test_scale_dtype_is_left_out_where_it_is_the_default(tiny_folder, tmp_path):
+def test_no_key_is_one_that_older_readers_reject(tiny_folder, tmp_path):
     folder = tiny_folder()
     minite.export(folder, tmp_path / "out", "compressed-tensors", input_amax=static_scales(folder))
     config = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
     known = {"num_bits", "type", "symmetric", "group_size", "strategy", "dynamic"}  # to 0.12
     (group,) = config["config_groups"].values()
-    assert group["weights"].keys() == known
-    assert group["input_activations"].keys() - known == {"scale_dtype"}
+    assert group["weights"].keys() == group["input_activations"].keys() == known

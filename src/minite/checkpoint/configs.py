@@ -19,10 +19,9 @@ W4A16 = "W4A16_NVFP4"
 W8A8 = "FP8_PER_CHANNEL_PER_TOKEN"
 
 _NUMBERS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
+# No `scale_dtype`: compressed-tensors 0.12 rejects the key, and engines' kernels do not read it.
 _GROUPED = _NUMBERS | {"strategy": "tensor_group", "symmetric": True}
-# compressed-tensors 0.12 rejects `scale_dtype`, so weights, whose default it is, go without. For
-# activations later versions need it, or they leave the block scales unrounded.
-_GROUPED_INPUTS = _GROUPED | {"dynamic": "local", "scale_dtype": "torch.float8_e4m3fn"}
+_GROUPED_INPUTS = _GROUPED | {"dynamic": "local"}
 _BYTES = {"num_bits": 8, "type": "float"}
 _FP8_GROUP = {
     "weights": _BYTES | {"dynamic": False, "strategy": "channel"},
