@@ -89,3 +89,16 @@ def test_a_run_that_does_not_fit_exits_with_1(tmp_path):
     assert (status, report["fits"]) == (0, True)
     with pytest.raises(ValueError, match="--memory must be a positive"):
         plan(str(config), "--memory", "nan")
+
+
+def test_the_plan_counts_a_teacher_and_a_warm_starts_reference(tiny_folder):
+    def resident(*settings):
+        return plan(f"model.path={tiny_folder()}", *settings, "--memory", "80")[1]["resident"]
+
+    def in_bf16(folder):
+        return Model.from_pretrained(folder, "bf16", masters=False).memory()["bf16_bytes"]
+
+    larger = tiny_folder(num_hidden_layers=3)
+    assert resident(f"teacher.path={larger}") == resident() | {"teacher": in_bf16(larger)}
+    anchored = resident("kl_weight=0.1", "warm_start.steps=1")["packed_store"]
+    assert anchored - resident()["packed_store"] == in_bf16(tiny_folder())

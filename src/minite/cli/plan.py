@@ -1,9 +1,7 @@
 """`minite doctor --plan`."""
 
 import math
-import os
 from dataclasses import asdict
-from typing import Any
 
 from minite.cli.common import print_json, print_table
 from minite.support.errors import InputError
@@ -16,7 +14,7 @@ def print_plan(
     import torch
 
     from minite.training.config import TrainConfig
-    from minite.training.memory_plan import GIB, PROMPT_TOKENS, make_plan
+    from minite.training.memory_plan import GIB, PROMPT_TOKENS, make_plan, read_sizes
 
     if memory_gib is None:
         if not torch.cuda.is_available():
@@ -25,7 +23,7 @@ def print_plan(
     if not 0 < memory_gib < math.inf:
         raise InputError(f"--memory must be a positive number of GiB, got {memory_gib}")
     config = TrainConfig.from_words([*words, "data.path=unread"])
-    model = _read_sizes(config.model.path)
+    model = read_sizes(config.model.path)
     plan = make_plan(
         config, model, memory_gib * GIB, gpus, prompt_tokens=prompt_tokens or PROMPT_TOKENS
     )
@@ -46,13 +44,3 @@ def print_plan(
         show("moved in each step", plan.traffic | {"all": sum(plan.traffic.values())})
     print(f"It does not fit: {shortfall}" if shortfall else f"It fits {memory_gib:g} GiB.")
     return not shortfall
-
-
-def _read_sizes(path: str) -> Any:
-    from minite.model import ModelConfig, files
-    from minite.model.shapes import SHAPES
-    from minite.runs.sources import local_model
-
-    if path.lower() in SHAPES and not os.path.exists(path):
-        return ModelConfig.named(path)
-    return files.read_config(files.find_folder(local_model(path), weights=False))

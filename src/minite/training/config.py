@@ -214,6 +214,10 @@ class TrainConfig:
             check_quantises(learner)
         return learner, Recipe.resolve(self.rollout.recipe or {}, base=learner)
 
+    def reference_recipe(self) -> Recipe:
+        """Without its warm start, the quantised model would be no model to stay close to."""
+        return Recipe.resolve("bf16" if self.warm_start.steps else self.recipe)
+
     def _refuse_policy_settings(self) -> None:
         in_use = {
             "loss.*": self.loss != LossOptions(),

@@ -1,11 +1,15 @@
 """The memory of each rank and the bytes between ranks, calculated before a run starts."""
 
 import math
+import os
 from dataclasses import dataclass, field
 
 from minite._native.model import Slot
-from minite.model import ModelConfig
+from minite.model import ModelConfig, files
+from minite.model.shapes import SHAPES
 from minite.model.store import ample_memory, plan
+from minite.quant.recipe import Recipe
+from minite.runs.sources import local_model
 from minite.training.config import TrainConfig
 
 GIB = 2**30
@@ -70,12 +74,15 @@ def make_plan(
     first, *layers, last = (sum(s.size for s in block if not s.borrowed) for block in plans[0])
     ends, total = first + last, first + sum(layers) + last
     stores = [_store_bytes(each) for each in slots]
+    reference = _frozen_bytes(model, config.reference_recipe()) if config.kl_weight else 0
     resident = {
         "masters": 4 * total / ranks,
         "optimizer": 0 if config.optim.offload else 8 * total / ranks,
-        "packed_store": sum(map(sum, stores)) + (sum(stores[0]) if config.kl_weight else 0),
+        "packed_store": sum(map(sum, stores)) + reference,
         "backward_copies": sum(slot.copy_bytes for each in slots for slot in each),
     }
+    if path := config.teacher.path:
+        resident["teacher"] = _frozen_bytes(read_sizes(path), Recipe.resolve(config.teacher.recipe))
 
     options = config.rollout
     prompts = math.ceil(options.prompts / ranks)
@@ -109,6 +116,17 @@ def make_plan(
         per_token * (options.cache_tokens or longest),
         _rounded(traffic) if ranks > 1 else {},
     )
+
+
+def read_sizes(path: str) -> ModelConfig:
+    """Of a model, which is not downloaded, or of a named shape."""
+    if path.lower() in SHAPES and not os.path.exists(path):
+        return ModelConfig.named(path)
+    return files.read_config(files.find_folder(local_model(path), weights=False))
+
+
+def _frozen_bytes(model: ModelConfig, recipe: Recipe) -> float:
+    return sum(_store_bytes([s for block in plan(model, recipe) for s in block if not s.borrowed]))
 
 
 def _store_bytes(slots: list[Slot]) -> tuple[float, float]:

@@ -49,8 +49,7 @@ class Models:
         )
         self.reference = None
         if reference:
-            # Without its warm start, the quantised model would be no model to stay close to.
-            exact = "bf16" if config.warm_start.steps else recipe
+            exact = config.reference_recipe()
             self.reference = Model.from_pretrained(reference, exact, ranks.device, masters=False)
         self.teacher = load_teacher(config.teacher, self.policy)
         self.max_positions = min(m.config.max_positions for m in (self.policy, self.teacher) if m)
