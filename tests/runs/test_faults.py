@@ -131,3 +131,9 @@ def test_every_answer_is_logged_and_the_line_tells_the_costs(cli, tiny_run, tmp_
         seconds = sum(line[f"time_{phase}"] for phase in ("rollout", "reward", "update", "sync"))
         assert line["tokens_per_second"] == pytest.approx(16 * line["length"] / seconds)
         assert 50e6 < line["peak_memory_bytes"] < 50e9
+
+
+def test_masking_every_answer_brings_a_warning(cli, tiny_run):
+    settings = ["loss.mask_truncated=true", "rollout.max_new_tokens=1", "rollout.prompts=1"]
+    status, _, errors = cli("train", *tiny_run, *settings, "steps=1")
+    assert status == 0 and "step 1: every answer was cut off" in errors

@@ -19,7 +19,8 @@ class CannotLearn(RuntimeError):
 class Health:
     """Its state follows from the metrics alone, so a resumed run shows it the old ones again."""
 
-    def __init__(self) -> None:
+    def __init__(self, masks_truncated: bool = False) -> None:
+        self._masks_truncated = masks_truncated
         self.skipped_steps = 0
         """How many of the latest steps in a row had all their updates skipped as not finite."""
         self._flat_steps = 0
@@ -37,6 +38,11 @@ class Health:
             warnings.append(
                 "the loss or its gradient was not finite, so the update was skipped. "
                 + self._why_not_finite()
+            )
+        if metrics.get("truncated_share") == 1 and self._masks_truncated:
+            warnings.append(
+                "every answer was cut off, so loss.mask_truncated leaves nothing to learn from. "
+                "Raise rollout.max_new_tokens."
             )
         if self._flat_steps and self._flat_steps % FLAT_STEPS == 0:
             warnings.append(

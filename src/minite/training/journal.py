@@ -41,7 +41,7 @@ class Journal:
         ranks: Ranks,
     ) -> None:
         self.monitor = Monitor()
-        self.health = Health()
+        self.health = Health(config.loss.mask_truncated)
         self._config = config
         self._folder = folder
         self._prompts = prompts
