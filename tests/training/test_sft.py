@@ -1,6 +1,7 @@
 """`minite sft`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -102,3 +103,20 @@ def test_a_tables_numbers_stay_as_written_and_tool_calls_are_not_dropped(tmp_pat
     options = DataOptions(write(tmp_path / "rows.jsonl", [calling]))
     with pytest.raises(InputError, match="tool calls"):
         load_examples(options, need_labels=True, as_answers=True)
+
+
+def test_the_preview_shows_the_answer(cli, tiny_chat, tmp_path):
+    data = write(tmp_path / "rows.jsonl", [{"messages": [ASKED, ANSWERED]}])
+    _, shown, _ = cli("data", f"model={tiny_chat}", f"data={data}", "algorithm=sft")
+    assert "its label: 'So 1,000.'" in shown and "no labels" not in shown
+
+
+def test_it_follows_a_warm_start_and_rl_is_told_of_its_recipe(sft, cli, tiny_run, tmp_path):
+    warm = ["warm_start.steps=1", "warm_start.prompts=1", "warm_start.max_new_tokens=2"]
+    assert sft(*warm, "warm_start.spare=0.3", "steps=1", "rollout.prompts=2")[0] == 0
+    assert "resuming from" in sft(*warm, "warm_start.spare=0.3", "steps=2", "rollout.prompts=2")[2]
+    next_run = ["train", *tiny_run, f"model={tmp_path}/run", "steps=0"]
+    said = cli(*next_run, f"out={tmp_path}/a")[2]
+    setting = re.search(r"To keep it, set '(recipe=.*keep_bf16.*)'", said)[1]
+    status, _, said = cli(*next_run, f"out={tmp_path}/b", setting)
+    assert status == 0 and "To keep it" not in said

@@ -43,9 +43,12 @@ def _describe(summary: dict[str, Any]) -> str:
         "the first prompt, as the model sees it:",
         *(f"  | {line}" for line in _cut(summary["prompt"], _MAX_CHARS_SHOWN).split("\n")),
     ]
+    if summary["label"] or summary["labels"]:
+        lines.append(f"its label: {_cut(summary['label'], 200)!r}")
+    else:
+        lines.append("it has no labels")
     if labels := summary["labels"]:
         lines += [
-            f"its label: {_cut(summary['label'], 200)!r}",
             f"mean reward for answering with the label: {labels['plain']:.3f} as it is, "
             f"{labels['boxed']:.3f} in \\boxed{{}}",
             f"labels that get less than the best reward either way: {labels['num_low']:,}",
@@ -54,8 +57,6 @@ def _describe(summary: dict[str, Any]) -> str:
                 for r in labels["low"]
             ),
         ]
-    else:
-        lines.append("it has no labels")
     return "\n  ".join([title, *lines])
 
 

@@ -64,9 +64,14 @@ class Source:
         return self.data
 
 
+def local_source(name: str) -> Source | None:
+    """None for a name on the hub, which is not downloaded."""
+    return Source.find(name) if Path(name).expanduser().is_dir() else None
+
+
 def local_model(name: str) -> str | Path:
-    """The model's folder behind a local path. A name on the hub stays, and is not downloaded."""
-    return Source.find(name).folder if Path(name).expanduser().is_dir() else name
+    """The model's folder behind a local path, or else the name."""
+    return source.folder if (source := local_source(name)) else name
 
 
 def last_checkpoint(run: RunFolder) -> Path:

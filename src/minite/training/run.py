@@ -1,5 +1,6 @@
 """Sets a run up, cheapest checks first, and resumes it if its folder has a checkpoint."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +14,7 @@ from minite.rewards import Answer, Reward
 from minite.runs import holds
 from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
-from minite.runs.sources import Source, local_model
+from minite.runs.sources import Source, local_source
 from minite.support.settings import flatten
 from minite.training.config import TrainConfig
 from minite.training.defaults import fill_defaults
@@ -68,7 +69,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     check_shared(folder, ranks)
     origin = find_origin(config, folder)
     config = fill_defaults(config, origin.manifest if origin else None, len(examples))
-    start, reference = _find_weights(config, origin)
+    start, reference = _find_weights(config, origin, ranks)
     description = describe_run(config, examples, reward.fingerprint if reward else {}, reference)
     manifest, notes = plan_start(config, description, origin, ranks)
     if config.warm_start.steps and not origin:
@@ -116,13 +117,20 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     )
 
 
-def _find_weights(config: TrainConfig, origin: Origin | None) -> tuple[str | Path, Path | None]:
+def _find_weights(
+    config: TrainConfig, origin: Origin | None, ranks: Ranks
+) -> tuple[str | Path, Path | None]:
     """The policy's and the reference's. Without a KL term, a resumed run needs no `model.path`."""
     path = config.model.path
-    reference = Source.find(path).folder if config.kl_weight else None
     if origin and origin.saved.is_model:
-        return origin.saved.path, reference
-    return reference or local_model(path), reference
+        return origin.saved.path, Source.find(path).folder if config.kl_weight else None
+    source = Source.find(path) if config.kl_weight else local_source(path)
+    if source is None:
+        return path, None
+    if ranks.leads and source.recipe not in (None, recipe := config.recipes()[0]):
+        note = f"note: {path} was trained in another recipe than this run's, {recipe}."
+        print(f"{note} To keep it, set 'recipe={source.recipe}'.", file=sys.stderr)
+    return source.folder, source.folder if config.kl_weight else None
 
 
 def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
