@@ -128,3 +128,11 @@ def test_settings_keep_what_was_typed(steps, lr, text):
 
 def test_control_characters_are_shown():
     assert printable("é\x1b]0;x\x07\r\x9b\u202e\n\t") == "é\\x1b]0;x\\x07\\r\\x9b\\u202e\n\t"
+
+
+@pytest.mark.parametrize("label", [[], [""], [None], None, " "])
+def test_an_empty_label_is_skipped_in_any_form(label, tmp_path, capsys):
+    rows = [{"prompt": "a", "label": "1"}] * 30
+    content = WRITERS["a.jsonl"]([*rows, {"prompt": "b", "label": label}]).encode()
+    assert read(tmp_path / "a.jsonl", content) == rows
+    assert "line 31: 'label'" in capsys.readouterr().err

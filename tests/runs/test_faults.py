@@ -137,3 +137,22 @@ def test_masking_every_answer_brings_a_warning(cli, tiny_run):
     settings = ["loss.mask_truncated=true", "rollout.max_new_tokens=1", "rollout.prompts=1"]
     status, _, errors = cli("train", *tiny_run, *settings, "steps=1")
     assert status == 0 and "step 1: every answer was cut off" in errors
+
+
+def test_every_write_of_a_warm_start_meets_a_full_disk(fill_the_disk, cli, tiny_run, tmp_path):
+    warm = ["steps=2", "save_every=1", "prompts=1", "max_new_tokens=1", "spare=0"]
+    settings = [*tiny_run, "steps=0", "keep_checkpoints=0", *(f"warm_start.{s}" for s in warm)]
+    named = set()
+    for n in itertools.count():
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        fill_the_disk(n)
+        status, _, errors = cli("train", *settings)
+        fill_the_disk(None)
+        found = re.search(r"error: could not write .*/run/(\S+): File too large.*\n$", errors)
+        assert status == 2 and found, errors
+        assert not list((tmp_path / "run").rglob("*.partial"))
+        named.add(found[1].removeprefix("warm_start/"))
+        if "figures.json" in named:
+            break
+    assert named >= {"inputs.json", "checkpoints/step-000001", "model"}
+    assert cli("train", *settings)[0] == 0

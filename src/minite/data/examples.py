@@ -171,7 +171,7 @@ class _Reader:
             system = find(record, "system") if layout.prompt_key != "messages" else None
             if system and isinstance(system, str) and prompt[0]["role"] != "system":
                 prompt = [{"role": "system", "content": system}, *prompt]
-        if self._need_labels and not label:
+        if self._need_labels and (not label or value == []):
             if layout.label_key is None:
                 raise UnusableRow("the chat does not end on an answer")
             require(record, layout.label_key)
