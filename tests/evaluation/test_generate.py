@@ -49,9 +49,9 @@ def test_a_run_is_asked_as_it_was_in_training(cli, tiny_run, tiny_chat, tmp_path
     (tmp_path / "other.jsonl").write_text('{"problem": "why", "answer": 1}\n')
     tokenizer, asked, generate = load_tokenizer(tiny_chat), [], Sampler.generate
 
-    def spy(self, prompts, *arguments, stop_tokens):
+    def spy(self, prompts, *arguments, stop_tokens, **options):
         asked.append((tokenizer.decode(prompts[0]), tokenizer.decode(stop_tokens)))
-        return generate(self, prompts, *arguments, stop_tokens=stop_tokens)
+        return generate(self, prompts, *arguments, stop_tokens=stop_tokens, **options)
 
     monkeypatch.setattr(Sampler, "generate", spy)
     run = "--model", tmp_path / "run", "--max-new-tokens", 1

@@ -9,6 +9,7 @@ import pytest
 from minite.data.examples import DataOptions, Example
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.rewards.answers import read_answer
+from minite.rollout.stops import Stops
 from minite.training.learner import Learner
 
 
@@ -77,7 +78,7 @@ def test_special_stop_tokens_and_tags_reach_the_reward(tiny_chat):
     tokenizer.add_tokens(["<think>", "<stop>", "<other>"], special_tokens=True)
     example = Example("a", "", "line 1")
     prompts = Prompts([example], tokenizer, DataOptions(), 100, 1)
-    stops = prompts.token_ids(["<stop>", "</s>"])
+    stops = Stops(prompts, ["<stop>", "</s>"]).own
 
     def read(text, prompt="a"):
         return read_answer(prompts, example, *map(tokenizer.encode, (prompt, text)), False, stops)

@@ -125,7 +125,7 @@ def test_running_out_of_gpu_memory_names_a_setting(tiny_run, monkeypatch):
         ("recipe=nvfp5", "unknown recipe"),
         ("device=tpu", "device must be"),
         ("rollout.max_new_tokens=4090", "the prompt is too long"),
-        ("rollout.stop_tokens=[ab]", "2 tokens, not one"),
+        ("rollout.stop_tokens=['']", "has no tokens"),
         ("reward={folder}/reward.py:too_few", "returned 1 values for 4"),
     ],
 )

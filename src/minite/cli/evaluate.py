@@ -67,6 +67,17 @@ def evaluate(
     as_json: Json = False,
     subset: options.Subset = None,
     decimal_comma: options.DecimalComma = None,
+    environment: Annotated[
+        str | None,
+        Option(help="file.py:Class to play episodes in. Default: the run's. '' is none."),
+    ] = None,
+    tools: Annotated[
+        list[str] | None,
+        Option(help="file.py:function; repeat it for several. Default: the run's."),
+    ] = None,
+    max_turns: Annotated[int | None, Option(min=1, help="Default: the run's.")] = None,
+    max_turn_tokens: Annotated[int | None, Option(min=1, help="Default: the run's.")] = None,
+    tool_time_limit: Annotated[float | None, Option(min=0.01, max=86400)] = None,
 ) -> None:
     """Score a model: pass@1 on maths, LAMBADA's last word, or KL to BF16."""
     if task not in _TASKS:
@@ -92,7 +103,7 @@ def evaluate(
     from minite.data.prompts import load_tokenizer
     from minite.evaluation import answering, scores, tasks
     from minite.evaluation.errors import error_table
-    from minite.evaluation.prompting import with_run_settings
+    from minite.evaluation.prompting import open_environment, with_run_settings
     from minite.model.files import find_folder, read_config
     from minite.quant.recipe import Recipe
     from minite.rewards import Reward
@@ -103,12 +114,25 @@ def evaluate(
     chosen = Recipe.resolve(recipe) if recipe else source.recipe
     reading = (limit, load_tokenizer(source.folder), read_config(source.folder).max_positions)
     stops = source.stop_tokens if stop_token is None else list(filter(None, stop_token))
-    sampling = tasks.Sampling(samples, max_new_tokens, temperature, top_p, top_k, seed, stops)
-    rewards = reward or ["math"]
+    asked = {
+        "environment": environment,
+        "tools": tools and list(filter(None, tools)),
+        "max_turns": max_turns,
+        "max_turn_tokens": max_turn_tokens,
+        "tool_time_limit": tool_time_limit,
+    }
+    if task != "math" and any(asked.values()):
+        raise InputError(f"--task {task} plays no episodes: remove their options")
+    world = open_environment(model, source.rollout, asked) if task == "math" else None
+    draws = samples, max_new_tokens, temperature, top_p, top_k, seed
+    sampling = tasks.Sampling(*draws, stops, world)
+    rewards = world.choose_rewards(reward or "math") if world else reward or ["math"]
     if instruction is None:  # A run is asked as it was in training.
         is_bare = task == "math" and "math" in rewards and not (prompt_template or source.data)
         instruction = tasks.INSTRUCTION if is_bare else ""
     with ExitStack() as resources:
+        if world:
+            resources.callback(world.close)
         judge = None
         if task == "math":
             judge = Reward(

@@ -60,15 +60,18 @@ def load_examples(
     limit: int | None = None,
     skipped: list[Skip] | None = None,
     as_answers: bool = False,
+    need_prompts: bool = True,
 ) -> list[Example]:
     """Reads and checks every file whole, and keeps the first `limit` examples of each.
 
     If a file has no labels and none are needed, each is "". Unusable rows go into `skipped`.
-    With `as_answers`, a label is the text to train on.
+    With `as_answers`, a label is the text to train on. Without `need_prompts`, a file that has
+    no column of them gives empty ones.
     """
     examples: list[Example] = []
     for source, own in options.sources():
         reader = (_AnswerReader if as_answers else _Reader)(source, own, need_labels, keep_records)
+        reader.need_prompts = need_prompts
         examples += reader.read()[:limit]
         if skipped is not None:
             skipped += reader.skips
@@ -109,6 +112,7 @@ class _Layout(NamedTuple):
 
 
 class _Reader:
+    need_prompts = True
     _usual_label_keys: Sequence[str] = LABEL_KEYS
 
     def __init__(
@@ -154,14 +158,15 @@ class _Reader:
         is_guessed = not (template or self._options.prompt_key) and find(record, "prompt") is None
         if is_guessed and find(record, "body") and find(record, "question"):
             template = "{body} {question}"
-        key = None if template else choose(record, self._prompt_keys, "data.prompt_key")
+        setting = "data.prompt_key" if self.need_prompts or self._options.prompt_key else None
+        key = None if template else choose(record, self._prompt_keys, setting)
         has_answer = key in _TRANSCRIPT_KEYS and is_answered(read_prompt(find(record, key), key))
         required = (self._need_labels and not has_answer) or self._options.label_key is not None
         label_key = choose(record, self._label_keys, "data.label_key" if required else None)
         return _Layout(key, template, label_key)
 
     def _example(self, layout: _Layout, where: str, record: dict[str, Any]) -> Example:
-        prompt = _prompt(layout, record)
+        prompt = _prompt(layout, record, may_be_empty=not self.need_prompts)
         value = find(record, layout.label_key) if layout.label_key else None
         label = as_text(value).strip()
         if layout.prompt_key in _TRANSCRIPT_KEYS and isinstance(prompt, list):
@@ -210,12 +215,12 @@ class _AnswerReader(_Reader):
         return example._replace(label=text, nested_label=None)
 
 
-def _prompt(layout: _Layout, record: dict[str, Any]) -> str | Messages:
+def _prompt(layout: _Layout, record: dict[str, Any], may_be_empty: bool = False) -> str | Messages:
     key = layout.prompt_key
     value = require(record, key) if key else fill(layout.template, record)
     if isinstance(value, str):
         _check_size(len(value))
-        if not value.strip():
+        if not (value.strip() or may_be_empty):
             raise UnusableRow(f"'{key or layout.template}' is empty")
     prompt = read_prompt(value, key) if key else value
     if isinstance(prompt, list):

@@ -65,9 +65,9 @@ class Prompts:
         max_positions: int,
         max_new_tokens: int,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._options = options
-        self._max_positions = max_positions
+        self.max_positions = max_positions
         self._max_new_tokens = max_new_tokens
         has_template = tokenizer.chat_template is not None
         if options.chat_template and not has_template:
@@ -91,7 +91,7 @@ class Prompts:
     def decode(self, tokens: Sequence[int], shown: Collection[int] = ()) -> str:
         """The text without special tokens, but for those in `shown`."""
         hidden = set(self._special.values()).difference(shown)
-        return self._tokenizer.decode([token for token in tokens if token not in hidden])
+        return self.tokenizer.decode([token for token in tokens if token not in hidden])
 
     def special_ids(self, texts: Sequence[str]) -> list[int]:
         """The ids of those texts that are special tokens."""
@@ -99,7 +99,7 @@ class Prompts:
 
     @cached_property
     def _special(self) -> dict[str, int]:
-        added = self._tokenizer.added_tokens_decoder
+        added = self.tokenizer.added_tokens_decoder
         return {token.content: index for index, token in added.items() if token.special}
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
@@ -107,8 +107,8 @@ class Prompts:
         pieces, context, start = [], 0, 0
         for end in range(1, len(tokens) + 1):
             # Decoding after the previous piece keeps spaces that a tokenizer drops at the start.
-            known = self._tokenizer.decode(tokens[context:start])
-            text = self._tokenizer.decode(tokens[context:end])
+            known = self.tokenizer.decode(tokens[context:start])
+            text = self.tokenizer.decode(tokens[context:end])
             unfinished = text.endswith("\ufffd") and end < len(tokens) and end - start < 4
             pieces.append("" if unfinished else text[len(known) :])
             if not unfinished:
@@ -118,45 +118,45 @@ class Prompts:
     @property
     def end_tokens(self) -> list[int]:
         """The tokenizer's end-of-text id, which a model's config may lack."""
-        return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
-    def token_ids(self, stop_tokens: Sequence[int | str]) -> list[int]:
-        ids: list[int] = []
-        for stop in stop_tokens:
-            if isinstance(stop, int):
-                tokens = [stop]
-            else:
-                tokens = self._tokenizer.encode(stop, add_special_tokens=False)
-            if len(tokens) != 1:
-                raise InputError(f"the stop token {stop!r} is {len(tokens)} tokens, not one")
-            ids += tokens
-        return ids
+    @property
+    def uses_template(self) -> bool:
+        return self._markup is not None
+
+    @cached_property
+    def markers(self) -> frozenset[int]:
+        """The added tokens that may mean something to a chat, special or not."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        marking = (i for i, token in added if token.special or len(token.content.strip()) > 1)
+        # Some vocabularies have one token for the unknown and for the end.
+        return frozenset(marking) - ({self.tokenizer.unk_token_id} - {*self.end_tokens})
 
     def _encode(self, example: Example) -> list[int]:
         try:
             # A template writes its own special tokens.
-            tokens = self._tokenizer.encode(
-                self._render(example), add_special_tokens=not self._markup, verbose=False
+            tokens = self.tokenizer.encode(
+                self.render(example), add_special_tokens=not self._markup, verbose=False
             )
         except Exception as error:  # A template may raise anything.
             raise UnusableRow(f"cannot tokenise the prompt: {error}") from error
-        if not self._markup and tokens[:2] == [self._tokenizer.bos_token_id] * 2:
+        if not self._markup and tokens[:2] == [self.tokenizer.bos_token_id] * 2:
             del tokens[0]
         if not tokens:
             raise UnusableRow("the prompt has no tokens")
-        if len(tokens) + self._max_new_tokens > self._max_positions:
+        if len(tokens) + self._max_new_tokens > self.max_positions:
             raise UnusableRow(
                 f"the prompt is too long. Its {len(tokens)} tokens and {self._max_new_tokens} new "
-                f"ones exceed the model's {self._max_positions} positions. Shorten the prompt or "
+                f"ones exceed the model's {self.max_positions} positions. Shorten the prompt or "
                 f"lower {named('rollout.max_new_tokens')}."
             )
         return tokens
 
-    def _render(self, example: Example) -> str:
-        messages = self._messages(example)
+    def render(self, example: Example) -> str:
+        messages = self.messages(example)
         if self._markup is None:
             return "\n\n".join(message["content"] for message in messages)
-        if self._is_rendered(example):
+        if self.is_rendered(example):
             if self._options.system_prompt is not None:
                 raise InputError(
                     f"it has the chat template already, so {named('data.system_prompt')} cannot "
@@ -171,13 +171,13 @@ class Prompts:
         started = messages[-1]["role"] == "assistant"
         turn = {"add_generation_prompt": not started, "continue_final_message": started}
         arguments = turn | self._options.chat_template_args | (example.template_args or {})
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
 
-    def _is_rendered(self, example: Example) -> bool:
+    def is_rendered(self, example: Example) -> bool:
         is_one_text = isinstance(example.prompt, str) or len(example.prompt) == 1
         return is_one_text and self._markup is not None and self._markup.is_in(example.text)
 
-    def _messages(self, example: Example) -> Messages:
+    def messages(self, example: Example) -> Messages:
         prompt = example.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._options.system_prompt is None or messages[0]["role"] == "system":
@@ -192,14 +192,14 @@ class Prompts:
         kept, skips = [], Skips()
         room: dict[object, int] = {}
         for number, example in enumerate(examples, 1):
-            messages = self._messages(example)
-            kind = (*(message["role"] for message in messages), self._is_rendered(example))
+            messages = self.messages(example)
+            kind = (*(message["role"] for message in messages), self.is_rendered(example))
             is_plain = not example.template_args and all(len(m) == 2 for m in messages)
             try:
                 size = sum(len(m["content"].encode()) + _MARKUP_TOKENS for m in messages)
                 if not is_plain or size > room.get(kind, 0):
                     num_tokens = len(self._encode(example)) + self._max_new_tokens
-                    room.setdefault(kind, self._max_positions - num_tokens)
+                    room.setdefault(kind, self.max_positions - num_tokens)
             except (UnusableRow, UnicodeEncodeError) as error:
                 skips.add(Skip(self._path(example), example.where, str(error)), number)
             else:

@@ -23,6 +23,8 @@ _TITLES = (
     ("metrics", "entropy", "Entropy (nats)"),
     ("metrics", "length", "Answer length (tokens)"),
     ("metrics", "truncated_share", "Truncated answers (share)"),
+    ("metrics", "turns", "Turns"),
+    ("metrics", "turn_limit_share", "Episodes at the turn limit (share)"),
     ("metrics", "zero_advantage_share", "Zero advantage (share)"),
     ("metrics", "reward_unscored", "Unscored answers"),
     ("metrics", "grad_norm", "Gradient norm"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,10 @@ def _read_run(folder: RunFolder, name: str) -> _Run:
         for line in folder.read("samples"):
             histogram += np.array(line["gap_histogram"])
             if line["step"] in shown:
-                samples += [{"step": line["step"], **sample} for sample in line["samples"]]
+                samples += [
+                    {"step": line["step"], **sample, "turns": _turns(sample)}
+                    for sample in line["samples"]
+                ]
         warnings = [
             f"Step {line['step']}: {text.removesuffix('.')}"
             for line in metrics
@@ -92,6 +96,16 @@ def _read_run(folder: RunFolder, name: str) -> _Run:
     changed_at = sorted({change["step"] for change in changes})
     curves = Curves(name, metrics, list(folder.read("eval")), np.asarray(histogram), changed_at)
     return _Run(curves, settings, samples, warnings, told)
+
+
+def _turns(sample: dict[str, Any]) -> list[tuple[list[str], list[float]]]:
+    """Runs of tokens with their gaps. The model's turns and what it was given alternate."""
+    tokens, gaps = iter(sample["tokens"]), iter(sample["gaps"])
+    runs = [
+        (list(islice(tokens, size)), [] if place % 2 else list(islice(gaps, size)))
+        for place, size in enumerate(sample.get("spans", [len(sample["tokens"])]))
+    ]
+    return [run for run in runs if run[0]]
 
 
 def _colour(gap: float | None) -> str:

@@ -9,7 +9,11 @@ from typing import Any
 from minite.data.prompts import Prompts
 from minite.engine.sampler import Sampler
 from minite.model import Model
-from minite.rewards.answers import Answer, read_answer
+from minite.rewards.answers import Answer
+from minite.rollout.environments import Environment
+from minite.rollout.episodes import Draws
+from minite.rollout.sampling import sample
+from minite.rollout.stops import Stops
 from minite.support.atomic import replacing
 from minite.support.errors import InputError
 from minite.support.json_values import json_safe
@@ -26,35 +30,26 @@ class Sampling:
     top_k: int = 0
     seed: int = 0
     stop_tokens: Sequence[int | str] = ()
+    environment: Environment | None = None
 
 
 def sample_answers(
     model: Model, prompts: Prompts, encoded: Sequence[Sequence[int]], sampling: Sampling
 ) -> list[Answer]:
     """`sampling.samples` answers to each of the first examples, whose tokens are `encoded`."""
-    n, stop_tokens = sampling.samples, prompts.token_ids(sampling.stop_tokens)
+    n, stops = sampling.samples, Stops(prompts, sampling.stop_tokens)
     if n > 1 and n * len(encoded) > MAX_ANSWERS:
         raise InputError(
             f"{n:,} answers to each of {len(encoded):,} prompts are more than {MAX_ANSWERS:,}. "
             "Lower --samples or --limit."
         )
-    completions = Sampler(model).generate(
-        encoded,
-        n,
-        sampling.max_new_tokens,
-        float(n > 1) if sampling.temperature is None else sampling.temperature,
-        sampling.top_p,
-        sampling.top_k,
-        sampling.seed,
-        stop_tokens=prompts.end_tokens + stop_tokens,
+    temperature = float(n > 1) if sampling.temperature is None else sampling.temperature
+    draws = Draws(
+        n, sampling.max_new_tokens, temperature, sampling.top_p, sampling.top_k, sampling.seed
     )
-    answers = []
-    for index, done in enumerate(completions):
-        group, truncated = index // n, done.finish_reason == "length"
-        example, prompt = prompts.examples[group], encoded[group]
-        answer = read_answer(prompts, example, prompt, done.tokens, truncated, stop_tokens)
-        answers.append(answer._replace(group=group))
-    return answers
+    examples, ids = prompts.examples[: len(encoded)], range(len(encoded))
+    drawn = sample(Sampler(model), prompts, examples, ids, draws, stops, sampling.environment)
+    return [one.answer for one in drawn]
 
 
 def answers_file(out: str, inputs: Iterable[str]) -> Path:

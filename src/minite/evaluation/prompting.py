@@ -1,13 +1,18 @@
 """Asks a run's model as the run did, as far as the prompts at hand allow."""
 
+import sys
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from minite.data.columns import fill, find, placeholders
 from minite.data.examples import PROMPT_KEYS, DataOptions, Example
 from minite.data.hub import is_dataset, read_dataset
 from minite.data.records import read_records
-from minite.support.terminal import warn
+from minite.rollout.environments import Environment
+from minite.support.errors import InputError
+from minite.support.terminal import printable, warn
 from minite.support.text import require_file
 
 
@@ -37,6 +42,19 @@ def with_run_settings(given: DataOptions, run: DataOptions | None) -> DataOption
     if columns:
         _warn_of_template(columns)
     return options
+
+
+def open_environment(
+    model: str, run: Mapping[str, Any], asked: Mapping[str, Any]
+) -> Environment | None:
+    """The run's `rollout` settings fill those that are not `asked` for."""
+    inherited = [key for key in ("environment", "tools") if run.get(key) and asked[key] is None]
+    # These name code to run, which a download must not get to choose.
+    if inherited and not Path(model).expanduser().is_dir():
+        raise InputError(f"{model} was trained on episodes: give --{inherited[0]}, or '' for none")
+    for key in inherited:
+        print(printable(f"using the run's {key}: {run[key]}"), file=sys.stderr)
+    return Environment.of({**run, **{k: v for k, v in asked.items() if v is not None}})
 
 
 def typed_prompt(

@@ -15,7 +15,13 @@ from minite.evaluation.intervals import accuracy_interval, mean_interval
 from minite.model import Model
 from minite.model.divergence import Text, logits_of
 from minite.rewards import Reward, Score
-from minite.rewards.scores import answer_record, pass_at_n, scored_groups, summarise
+from minite.rewards.scores import (
+    answer_record,
+    pass_at_n,
+    scored_groups,
+    summarise,
+    summarise_answers,
+)
 from minite.support.errors import InputError
 
 INSTRUCTION = "Work step by step, and end with the final answer in \\boxed{}."
@@ -47,7 +53,8 @@ class Problems:
     ) -> None:
         records = reward is not None and reward.needs_records
         labels = reward is not None and reward.needs_labels
-        examples = load_examples(data, need_labels=labels, keep_records=records)
+        read = sampling.environment.load_examples if sampling.environment else load_examples
+        examples = read(data, need_labels=labels, keep_records=records)
         markup = Markup(tokenizer, data.chat_template_args)
         examples = [_instructed(example, instruction, markup) for example in examples[:limit]]
         # The sampler ends an answer at the model's last position.
@@ -75,8 +82,7 @@ class Problems:
             **({"pass_at_n": pass_at_n(scores, k)} if k > 1 else {}),
             "n": len(groups),
             "samples": k,
-            "length": fmean(len(answer.tokens) for answer in answers),
-            "truncated_share": fmean(answer.truncated for answer in answers),
+            **summarise_answers(answers),
             "timeouts": figures.pop("reward_timeouts"),
             "unscored": figures.pop("reward_unscored"),
             **{key: value for key, value in figures.items() if key != "reward"},
@@ -86,7 +92,7 @@ class Problems:
         """The reference's own answers at temperature 1, as an RL run would see them."""
         prompts, sampling = (
             self.prompts[:count],
-            replace(self._sampling, samples=1, temperature=1.0),
+            replace(self._sampling, samples=1, temperature=1.0, environment=None),
         )
         answers = sample_answers(reference, self._prompts, prompts, sampling)
         return Text(prompts, [answer.tokens for answer in answers])

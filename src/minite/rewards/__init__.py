@@ -71,7 +71,7 @@ class Reward:
         """Each answer's reward and its parts. The value is None if it could not be scored."""
         with self._lock:
             by_term = [term.score(answers) for term in self._terms]
-            scores = [self._combine(terms) for terms in zip(*by_term, strict=True)]
+            scores = [self._combine(*each) for each in zip(answers, *by_term, strict=True)]
             self.num_timeouts += sum(score.timed_out for score in scores)
             return scores
 
@@ -90,19 +90,28 @@ class Reward:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _combine(self, scores: Sequence[Score]) -> Score:
-        if self._weights == [1]:
-            return scores[0]
+    def _combine(self, answer: Answer, *given: Score) -> Score:
+        episode = answer.episode
+        if self._weights == [1] and not (episode and episode.score):
+            return given[0]
+        rows = [
+            (term.title(self._terms), term.name in BUILT_IN, weight, score)
+            for term, weight, score in zip(self._terms, self._weights, given, strict=True)
+            if term.name != "none" or not (episode and episode.score)
+        ]
+        if episode and episode.score:
+            rows.append((episode.environment, False, 1.0, episode.score))
         parts: dict[str, float] = {}
         shares = []
-        for term, weight, score in zip(self._terms, self._weights, scores, strict=True):
+        for title, is_built_in, weight, score in rows:
             if score.value is not None:
                 shares.append(weight * score.value)
-                parts[term.title(self._terms)] = score.value
-                if term.name in BUILT_IN:
+                parts[title] = score.value
+                if is_built_in:
                     parts.setdefault("acc", score.value)
             for key, value in score.parts.items():
-                parts[f"{term.title(self._terms)}_{key}" if key in parts else key] = value
+                parts[f"{title}_{key}" if key in parts else key] = value
+        scores = [row[-1] for row in rows]
         # None means that a function does not apply, as in TRL. After a time-out its share is
         # unknown, and so is the sum.
         is_unknown = not shares or any(s.timed_out and s.value is None for s in scores)

@@ -10,7 +10,7 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from minite.rewards.answers import Answer
+from minite.rewards.answers import Answer, Episode
 from minite.rewards.calling import Caller
 
 # The names of minite's three lists, in their order. Each also stands in the plural.
@@ -112,7 +112,7 @@ def _call_minite(
         [answer.text for answer in answers],
         [answer.example.label for answer in answers],
     )
-    offered = _trl_keywords(max_steps, answers, logged)
+    offered = _trl_keywords(caller, max_steps, answers, logged)
     for p in caller.named:
         role = _role(p.name)
         if role is not None and not (_may_be_column(p.name) and p.name in offered):
@@ -129,27 +129,48 @@ def _call_minite(
 
 
 def _call_trl(caller: Caller, max_steps: int | None, answers: list[Answer], logged: Logged) -> Any:
-    return caller.each([caller.by_name(_trl_keywords(max_steps, answers, logged))])[0]
+    return caller.each([caller.by_name(_trl_keywords(caller, max_steps, answers, logged))])[0]
 
 
-def _trl_keywords(max_steps: int | None, answers: list[Answer], logged: Logged) -> dict[str, Any]:
+def _trl_keywords(
+    caller: Caller, max_steps: int | None, answers: list[Answer], logged: Logged
+) -> dict[str, Any]:
     records = [answer.example.record or {} for answer in answers]
     columns = {name for record in records for name in record} - {"prompt"}
     return {
         "labels": [answer.example.label for answer in answers],
         **{name: [record.get(name) for record in records] for name in columns},
-        "prompts": [answer.example.prompt for answer in answers],
-        "completions": [
-            a.text
-            if isinstance(a.example.prompt, str)
-            else [{"role": "assistant", "content": a.text}]
-            for a in answers
-        ],
+        "prompts": list(map(_trl_prompt, answers)),
+        "completions": list(map(_trl_completion, answers)),
+        **_episode_keywords(caller, [answer.episode for answer in answers if answer.episode]),
         "completion_ids": [list(answer.tokens) for answer in answers],
         "trainer_state": SimpleNamespace(global_step=answers[0].step, max_steps=max_steps),
         "log_metric": logged.log_metric,
         "log_extra": logged.log_extra,
     }
+
+
+def _trl_prompt(answer: Answer) -> Any:
+    if not answer.episode:
+        return answer.example.prompt
+    is_text = isinstance(answer.example.prompt, str)
+    return answer.episode.prompt[-1]["content"] if is_text else answer.episode.prompt
+
+
+def _trl_completion(answer: Answer) -> Any:
+    if isinstance(answer.example.prompt, str):
+        return answer.text
+    if answer.episode:
+        return answer.episode.messages
+    return [{"role": "assistant", "content": answer.text}]
+
+
+def _episode_keywords(caller: Caller, episodes: list[Episode]) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"episodes": [e.messages for e in episodes]} if episodes else {}
+    if caller.takes_any_keyword or any(p.name == "environments" for p in caller.named):
+        states = [episode.state.restore() for episode in episodes if episode.state]
+        keywords |= {"environments": states} if states else {}
+    return keywords
 
 
 def _call_verl(caller: Caller, batched: bool, answers: list[Answer], logged: Logged) -> Any:

@@ -1,17 +1,8 @@
 """Finds a reward function by name, and checks what it returns."""
 
-import hashlib
-import importlib
-import importlib.util
-import inspect
 import math
 import re
-import sys
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from minite.rewards.answers import Answer, spellings
@@ -19,12 +10,11 @@ from minite.rewards.calling import Caller, Function
 from minite.rewards.conventions import Convention, Logged, adapt, is_list
 from minite.rewards.scores import Score
 from minite.support.errors import InputError, suggest
-from minite.support.text import require_file
+from minite.support.user_code import describe, load
 
 BUILT_IN = ("math", "exact", "none")
 # Squares and weighted sums of such values stay finite.
 MAX_REWARD = 1e30
-_PACKAGE = Path(__file__).resolve().parents[1]
 _END_OF_TURN = re.compile(r"<\|\w+\|>\Z")
 
 
@@ -78,7 +68,7 @@ class CheckedFunction:
             if isinstance(error, MemoryError) and self._name == "math":
                 raise
             tries = "" if isinstance(error, MemoryError | SystemExit) else self._tries
-            raise InputError(f"the reward {self._name} raised {_describe(error)}{tries}") from error
+            raise InputError(f"the reward {self._name} raised {describe(error)}{tries}") from error
         if values is None or len(values) != len(answers):
             got = f"{result!r:.60}" if values is None else f"{len(values)} values"
             raise InputError(
@@ -88,17 +78,24 @@ class CheckedFunction:
         return list(map(self._score, values, logged.by_answer(), answers))
 
     def _score(self, result: Any, parts: dict[str, Any], answer: Answer) -> Score:
-        value = result
-        if isinstance(result, Mapping):
-            value, parts = result.get("score", result.get("reward", result)), {**parts, **result}
-        if value is not None and _number(value) is None:
+        if (score := as_score(result, parts)) is None:
             raise InputError(
                 f"the reward {self._name} returned {result!r:.60} for the completion "
                 f"{answer.text!r:.60}. It must return finite numbers within ±{MAX_REWARD:g}, "
                 "mappings with such a 'score', or None."
             )
-        numbers = {str(key): _number(part) for key, part in parts.items()}
-        return Score(_number(value), {k: v for k, v in numbers.items() if v is not None})
+        return score
+
+
+def as_score(result: Any, parts: Mapping[str, Any]) -> Score | None:
+    """What a user's code returned for one answer, or None if that is no reward."""
+    value = result
+    if isinstance(result, Mapping):
+        value, parts = result.get("score", result.get("reward", result)), {**parts, **result}
+    if value is not None and _number(value) is None:
+        return None
+    numbers = {str(key): _number(part) for key, part in parts.items()}
+    return Score(_number(value), {k: v for k, v in numbers.items() if v is not None})
 
 
 def _number(value: Any) -> float | None:
@@ -132,60 +129,11 @@ def _load_math() -> Callable[[list[Answer], Logged], list[bool]]:
 
 
 def _load(name: str) -> tuple[Function, dict[str, str]]:
-    """The function, and the digests of its files."""
-    source, colon, attribute = name.rpartition(":")
-    if not colon:
+    if ":" not in name:
         raise InputError(
             f"unknown reward '{name}'. {suggest(name, BUILT_IN)} Your own is file.py:function."
         )
-    file = require_file(source, "reward file") if source.endswith(".py") else None
-    before = set(sys.modules)
-    try:
-        module = _import_file(file) if file else importlib.import_module(source)
-        # A lazy module imports the function only now.
-        function = attrgetter(attribute)(module) if _has(module, attribute) else None
-    except (Exception, SystemExit) as error:
-        raise InputError(f"importing the reward {source} raised {_describe(error)}") from error
+    function, files = load(name, "reward")
     if not callable(function):
-        known = [key for key, value in vars(module).items() if callable(value)]
-        known += getattr(module, "__all__", [])
-        raise InputError(f"{source} has no function '{attribute}'. {suggest(attribute, known)}")
-    imported = [sys.modules[key] for key in sys.modules.keys() - before]
-    return function, _digests(module if file else inspect.getmodule(function) or module, imported)
-
-
-def _has(module: ModuleType, attribute: str) -> bool:
-    return hasattr(module, attribute.partition(".")[0])
-
-
-def _digests(module: ModuleType, imported: Sequence[ModuleType]) -> dict[str, str]:
-    """Of the module and of what it imported from its folder. minite's own code has none."""
-    paths = [vars(one).get("__file__") for one in (module, *imported) if hasattr(one, "__dict__")]
-    if not paths[0]:
-        return {}
-    folder = Path(paths[0]).resolve().parent
-    digests = {}
-    for path in sorted({Path(path).resolve() for path in paths if isinstance(path, str)}):
-        if path.is_relative_to(folder) and path.is_file() and not path.is_relative_to(_PACKAGE):
-            name = path.relative_to(folder)
-            # An environment or a Python may lie below the folder too.
-            if not any(re.fullmatch(r"site-packages|python3\.\d+", part) for part in name.parts):
-                digests[str(name)] = hashlib.sha256(path.read_bytes()).hexdigest()
-    return digests
-
-
-def _import_file(file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"minite_reward_{file.stem}", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(file.resolve().parent))  # So that the file can import its neighbours.
-    spec.loader.exec_module(module)
-    return module
-
-
-def _describe(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = Path(frame.filename).parent == Path(__file__).parent or frame.filename.startswith("<")
-    place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
-    text = str(error) or ("out of memory" if isinstance(error, MemoryError) else "")
-    return f"{type(error).__name__}: {text}{place}"
+        raise InputError(f"the reward {name} is a dict, not a function")
+    return function, files

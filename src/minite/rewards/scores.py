@@ -37,6 +37,17 @@ def summarise(scores: Sequence[Score]) -> dict[str, float]:
     }
 
 
+def summarise_answers(answers: Sequence[Answer]) -> dict[str, float]:
+    figures = {
+        "length": fmean(answer.length for answer in answers),
+        "truncated_share": fmean(answer.truncated for answer in answers),
+    }
+    if endings := [answer.episode.ending for answer in answers if answer.episode]:
+        figures["turns"] = fmean(answer.turns for answer in answers)
+        figures["turn_limit_share"] = fmean(ending == "turns" for ending in endings)
+    return figures
+
+
 def scored_groups(scores: Sequence[Score], n: int) -> list[list[Score]]:
     """The scored answers of each prompt that has any."""
     groups = (scores[start : start + n] for start in range(0, len(scores), n))
@@ -55,9 +66,11 @@ def answer_record(answer: Answer, score: Score | None = None) -> dict[str, Any]:
         "prompt": answer.example.prompt,
         "label": answer.example.label,
         "answer": answer.text,
-        "length": len(answer.tokens),
+        "length": answer.length,
         "truncated": answer.truncated,
     }
+    if episode := answer.episode:
+        record |= {"prompt": episode.prompt, "messages": episode.messages, "ending": episode.ending}
     if score is not None:
         record |= {"reward": score.value} | {f"reward_{k}": v for k, v in score.parts.items()}
     return record

@@ -13,10 +13,17 @@ class Rollout:
     prompt: Sequence[int]
     tokens: Sequence[int]
     sampler_log_probs: Tensor | Sequence[float]
+    """One for each sampled token."""
     advantage: float = 0.0
     routes: Tensor | None = None
     """The sampler's experts, for the learner to replay."""
     truncated: bool = False
+    sampled: Sequence[bool] | None = None
+    """For each token, whether it was sampled and not given by a template or a tool. None is all."""
+
+    @property
+    def num_sampled(self) -> int:
+        return len(self.tokens) if self.sampled is None else sum(self.sampled)
 
 
 def split_by_tokens(rollouts: Sequence[Rollout], max_tokens: int) -> list[list[Rollout]]:

@@ -27,6 +27,7 @@ _PRACTICAL = (
     *("steps", "epochs", "device", "save_every", "keep_checkpoints", "micro_batch_tokens"),
     *("reward_time_limit", "reward_workers", "reward_retries", "model.recompute", "optim.offload"),
     *("rollout.cache_tokens", "rollout.max_batch", "eval.*", "log.*", "warm_start.save_every"),
+    "rollout.tool_time_limit",
     *_WHERE_THE_DATA_IS,
 )
 _UNRECORDED = ("out", "resume_from", "accept_edits")
@@ -37,6 +38,7 @@ _DATA = "the prompts or labels"
 COLUMN = "the data's column"
 WEIGHTS = "the weights in data.path"
 REWARD = "the reward's file"
+ENVIRONMENT = "the environment's or tool's file"
 REFERENCE = "the reference weights at model.path"
 
 

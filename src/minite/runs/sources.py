@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,8 @@ class Source:
     recipe: Recipe | None = None
     data: DataOptions | None = None
     stop_tokens: tuple[int | str, ...] = ()
+    rollout: dict[str, Any] = field(default_factory=dict)
+    """The run's `rollout.*` settings."""
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> Self:
@@ -43,16 +45,17 @@ class Source:
             settings = manifest["config"]
             recipe = Recipe.resolve(manifest.get("recipe", settings["recipe"]))
             data = DataOptions(**settings["data"])
-            stops = tuple(settings.get("rollout", {}).get("stop_tokens", ()))
+            rollout = settings.get("rollout", {})
+            stops = tuple(rollout.get("stop_tokens", ()))
             start, has_ended = settings["model"]["path"], _has_ended(run, manifest)
         except (KeyError, TypeError):
             raise InputError(f"the record of the run in {run.path} is damaged") from None
         if not is_checkpoint(folder):
             if has_ended:
-                return cls(run.model, recipe, data, stops)
+                return cls(run.model, recipe, data, stops, rollout)
             folder = last_checkpoint(run)
             print(f"the run in {run.path} has not ended: using {folder}", file=sys.stderr)
-        return cls(_as_model(Saved(folder), run, start), recipe, data, stops)
+        return cls(_as_model(Saved(folder), run, start), recipe, data, stops, rollout)
 
     def prompts(self) -> DataOptions | None:
         """The run's data, which may have moved since, or be named relative to another folder."""

@@ -35,12 +35,12 @@ class RolloutOptions:
     prompts: int = setting(16, "Prompts in a step", ge=1, le=MAX_ANSWERS // 2)
     # An answer's advantage is relative to the others of its group.
     n: int = setting(8, "Answers to each prompt", ge=2, le=MAX_GROUP)
-    max_new_tokens: int = setting(512, "Longest answer", ge=1)
+    max_new_tokens: int = setting(512, "Longest answer or episode, with what tools reply", ge=1)
     temperature: float = setting(1.0, "Applies to the log-probs of both sides", ge=0.001, le=1000)
     top_p: float = setting(1.0, "Limits the draw, and does not change log-probs", ge=1e-6, le=1)
     top_k: int = setting(0, "Limits the draw, and does not change log-probs. 0 is off", ge=0)
     stop_tokens: list[int | str] = setting(
-        list, "Ids or one-token strings that end an answer, besides the model's own"
+        list, "Ids or strings that end an answer or a turn, besides the model's own"
     )
     recipe: SkipValidation[dict[str, Any] | str | None] = setting(
         None, "Another recipe for the sampler, or changes to the learner's, to study mismatch"
@@ -59,8 +59,24 @@ class RolloutOptions:
         None, "Size of the KV cache. By default what a step needs, within free memory", ge=1
     )
     max_batch: int = setting(512, "Most answers decoded at once", ge=1)
+    environment: str | None = setting(None, "`file.py:Class` that the model plays episodes in")
+    tools: str | list[str] = setting(list, "`file.py:function` that the model may call, or a list")
+    max_turns: int | None = setting(
+        None, "Most sampled turns of an episode. By default only its tokens limit it", ge=1
+    )
+    max_turn_tokens: int | None = setting(
+        None, "Longest turn. One that is cut here is answered like any other", ge=1
+    )
+    tool_time_limit: float | None = setting(
+        None, "Seconds for a call of a tool or an environment. By default 60", ge=0.01, le=86400
+    )
 
     def __post_init__(self) -> None:
+        has_episodes = self.environment or self.tools
+        if self.max_turn_tokens and not has_episodes:
+            raise InputError("rollout.max_turn_tokens needs rollout.environment or rollout.tools")
+        if self.replay_routing and has_episodes:
+            raise InputError("rollout.replay_routing does not work with episodes: unset it")
         _at_most("rollout.prompts times rollout.n", self.prompts * self.n, MAX_ANSWERS)
         _at_most("rollout.overlong_buffer", self.overlong_buffer, self.max_new_tokens)
 
@@ -173,6 +189,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         required = {"model.path": self.model.path, "data.path": self.data.path, "out": self.out}
+        if self.rollout.environment and not self.warm_start.steps:
+            del required["data.path"]  # Its `reset` may write the prompts.
         for key, value in required.items():
             if not value:
                 raise InputError(f"{key} is not set. Give it in the config file or as {key}=...")
@@ -187,7 +205,7 @@ class TrainConfig:
             )
         if self.algorithm == "sft":
             self._refuse_policy_settings()
-        elif self.reward in ("none", []) and not self.teacher.path:
+        elif self.reward in ("none", []) and not (self.teacher.path or self.rollout.environment):
             raise InputError(
                 "without a reward there is nothing to learn: name one, or set teacher.path"
             )
@@ -224,6 +242,8 @@ class TrainConfig:
             "kl_weight": self.kl_weight,
             "teacher.path": self.teacher.path,
             "updates_per_rollout": self.updates_per_rollout > 1,
+            "rollout.environment": self.rollout.environment,
+            "rollout.tools": self.rollout.tools,
             "rollout.recipe": self.rollout.recipe,
             "rollout.temperature": self.rollout.temperature != 1,
         }

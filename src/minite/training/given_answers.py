@@ -46,7 +46,7 @@ class GivenAnswers:
         positions = range(position, position + config.rollout.prompts)
         rollouts = [self._rollout(prompts, prompts.examples[self._order.at(p)]) for p in positions]
         length = fmean(len(rollout.tokens) for rollout in rollouts)
-        return Experience(rollouts, [], positions.stop, {"length": length})
+        return Experience(rollouts, positions.stop, {"length": length})
 
     def evaluate(self, prompts: Prompts) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The loss on other examples. Nothing is sampled, so there are no answers to keep."""

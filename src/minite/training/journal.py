@@ -13,6 +13,7 @@ from torch import Tensor
 from minite.data.prompts import Prompts
 from minite.distributed.ranks import Ranks
 from minite.rollout.batches import Rollout
+from minite.rollout.trajectory import Trajectory
 from minite.runs.folder import RunFolder
 from minite.runs.histogram import gap_histogram
 from minite.support.json_values import json_safe
@@ -121,7 +122,7 @@ class Journal:
         """The speed is of the answer tokens trained on, without validation and saving."""
         seconds = sum(figures.get(f"time_{phase}", 0) for phase in _PHASES)
         return {
-            "tokens_per_second": sum(len(r.tokens) for r in experience.rollouts) / seconds,
+            "tokens_per_second": sum(r.num_sampled for r in experience.rollouts) / seconds,
             "peak_memory_bytes": max(self._ranks.gather(_take_peak_bytes(self._ranks.device))),
             "elapsed": time.perf_counter() - self._start,
         }
@@ -144,23 +145,25 @@ class Journal:
 
     def _samples(self, experience: Experience, gaps: Mapping[Rollout, Tensor]) -> dict[str, Any]:
         """The gap's histogram, and answers from evenly spaced places in the batch."""
-        pairs = list(zip(experience.rollouts, experience.scored, strict=True))
-        count = min(self._config.log.samples, len(pairs))
-        chosen = [pairs[index * len(pairs) // count] for index in range(count)]
-        samples = [
-            {
-                "prompt": scored.answer.example.text,
-                "label": scored.answer.example.label,
-                "reward": scored.reward,
-                "advantage": rollout.advantage,
-                "length": len(rollout.tokens),
-                "tokens": self._prompts.pieces(rollout.tokens[:_MAX_SAMPLE_TOKENS]),
-                "gaps": _rounded(gaps[rollout]) if rollout in gaps else [],
-            }
-            for rollout, scored in chosen
-        ]
+        drawn = [one for one in experience.rollouts if isinstance(one, Trajectory)]
+        count = min(self._config.log.samples, len(drawn))
+        chosen = [drawn[index * len(drawn) // count] for index in range(count)]
+        samples = [self._sample(one, gaps.get(one)) for one in chosen]
         all_gaps = torch.cat([*gaps.values(), torch.zeros(0)])
         return {"gap_histogram": gap_histogram(all_gaps.numpy()), "samples": samples}
+
+    def _sample(self, one: Trajectory, gaps: Tensor | None) -> dict[str, Any]:
+        example, episode = one.answer.example, one.answer.episode
+        return {
+            "prompt": (example._replace(prompt=episode.prompt) if episode else example).text,
+            "label": example.label,
+            "reward": one.reward,
+            "advantage": one.advantage,
+            "length": one.num_sampled,
+            "tokens": self._prompts.pieces(one.tokens[:_MAX_SAMPLE_TOKENS]),
+            "gaps": [] if gaps is None else _rounded(gaps),
+            **({"spans": one.spans, "ending": episode.ending} if episode else {}),
+        }
 
 
 def _rounded(gaps: Tensor) -> list[float]:

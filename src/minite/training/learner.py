@@ -151,7 +151,7 @@ class Learner:
         places = {rollout: place for place, rollout in enumerate(given)}
         own = [places[rollout] for batch in batches for rollout in batch.rollouts]
         rollouts = [given[place] for place in self.ranks.join(own)]
-        lengths = [len(rollout.tokens) for rollout in rollouts]
+        lengths = [rollout.num_sampled for rollout in rollouts]
         self.gaps = dict(zip(rollouts, gap.split(lengths) if rollouts else (), strict=True))
         advantages = [float(rollout.advantage) for rollout in rollouts]
         figures = gap_statistics(gap, lengths, advantages, tail_threshold=tail_threshold)

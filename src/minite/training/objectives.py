@@ -112,7 +112,7 @@ class PolicyObjective:
     @torch.no_grad()
     def _log_probs(self, model: Any, batch: MicroBatch) -> Tensor:
         rows = model.log_probs(batch.prompts, batch.responses, temperature=self.temperature)
-        return torch.cat(rows)
+        return batch.of_sampled(rows)
 
 
 def _known_before(batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:

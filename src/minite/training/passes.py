@@ -16,7 +16,7 @@ Round = Sequence[Sequence[Rollout]]
 
 
 class Live(NamedTuple):
-    """What the weights being trained give each response token of a micro-batch."""
+    """What the weights being trained give each sampled token of a micro-batch."""
 
     log_probs: Tensor
     entropy: Tensor | None = None
@@ -45,9 +45,11 @@ class Passes:
         if batch.rollouts[0].routes is not None:
             options["routes"] = [rollout.routes for rollout in batch.rollouts]
         if not with_entropy:
-            return Live(torch.cat(self.model.log_probs(batch.prompts, batch.responses, **options)))
+            return Live(
+                batch.of_sampled(self.model.log_probs(batch.prompts, batch.responses, **options))
+            )
         scores = self.model.score(batch.prompts, batch.responses, entropy_gradient=True, **options)
-        return Live(torch.cat(scores.log_probs), torch.cat(scores.entropy))
+        return Live(batch.of_sampled(scores.log_probs), batch.of_sampled(scores.entropy))
 
     @torch.no_grad()
     def set_old_log_probs(self, batches: Sequence[MicroBatch]) -> None:

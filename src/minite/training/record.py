@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from minite.data.examples import DataOptions, Example, fingerprint
-from minite.runs.changes import COLUMN, REFERENCE, REWARD, WEIGHTS, Record
+from minite.rollout.environments import Environment
+from minite.runs.changes import COLUMN, ENVIRONMENT, REFERENCE, REWARD, WEIGHTS, Record
 from minite.runs.checkpoints import hash_files
 from minite.training.config import ModelOptions, TrainConfig
 
@@ -19,9 +20,12 @@ def describe_run(
     examples: Sequence[Example],
     reward_files: Mapping[str, str],
     reference: Path | None,
+    environment: Environment | None = None,
 ) -> Record:
     """The settings, and a hash of each input that could change while they stay the same."""
     inputs = {f"{REWARD} {name}": digest for name, digest in reward_files.items()}
+    if environment:
+        inputs |= {f"{ENVIRONMENT} {name}": one for name, one in environment.fingerprint.items()}
     inputs |= _hash_columns(examples)
     inputs[WEIGHTS] = _hash([source.weight for source, _ in config.data.sources() if source.weight])
     if reference:

@@ -1,7 +1,7 @@
 """Samples answers to prompts, scores them and gives them advantages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
@@ -10,12 +10,16 @@ import torch
 from minite.data.order import Order
 from minite.data.prompts import Prompts
 from minite.distributed.ranks import Ranks
-from minite.engine.sampler import Completion, Sampler
+from minite.engine.sampler import Sampler
 from minite.objective import group_advantages
-from minite.rewards import Answer, Reward, Score
-from minite.rewards.answers import read_answer
-from minite.rewards.scores import answer_record, pass_at_n, summarise
+from minite.rewards import Reward
+from minite.rewards.scores import answer_record, pass_at_n, summarise, summarise_answers
 from minite.rollout.batches import Rollout
+from minite.rollout.environments import Environment
+from minite.rollout.episodes import Draws
+from minite.rollout.sampling import sample
+from minite.rollout.stops import Stops
+from minite.rollout.trajectory import Trajectory
 from minite.support.clock import timed
 from minite.training.config import TrainConfig
 
@@ -24,23 +28,10 @@ _LEAST_SPREAD = 1e-6
 
 
 @dataclass(frozen=True)
-class Scored:
-    answer: Answer
-    completion: Completion
-    score: Score
-
-    @property
-    def reward(self) -> float:
-        assert self.score.value is not None, "unscored answers never reach the learner"
-        return self.score.value
-
-
-@dataclass(frozen=True)
 class Experience:
-    """A step's rollouts, each beside its answer, and the position after the last prompt drawn."""
+    """A step's rollouts, and the position after the last prompt drawn."""
 
-    rollouts: list[Rollout]
-    scored: list[Scored]
+    rollouts: Sequence[Rollout]
     position: int
     metrics: dict[str, float]
 
@@ -49,7 +40,13 @@ class Collector:
     """Each rank samples and scores its share of the prompts, and gets the answers of all."""
 
     def __init__(
-        self, config: TrainConfig, sampler: Sampler, prompts: Prompts, reward: Reward, ranks: Ranks
+        self,
+        config: TrainConfig,
+        sampler: Sampler,
+        prompts: Prompts,
+        reward: Reward,
+        ranks: Ranks,
+        environment: Environment | None = None,
     ) -> None:
         self._ranks = ranks
         self._config = config
@@ -59,15 +56,16 @@ class Collector:
         self._order = Order(prompts.examples, config.seed, config.data.shuffle)
         self._reward = reward
         self._step = 0
-        self._stop_tokens = prompts.token_ids(config.rollout.stop_tokens)
+        self._environment = environment
+        self._stops = Stops(prompts, config.rollout.stop_tokens)
 
     def collect(self, position: int, step: int = 0) -> Experience:
         """Samples a group of answers to each of the next prompts."""
         options = self._options
         self._step = step
         metrics: dict[str, float] = {}
-        sampled: list[Scored] = []
-        groups: list[list[Scored]] = []
+        sampled: list[Trajectory] = []
+        groups: list[list[Trajectory]] = []
         for _ in range(options.max_rounds if options.dynamic_sampling else 1):
             positions = range(position, position + options.prompts)
             position = positions.stop
@@ -89,10 +87,10 @@ class Collector:
             if len(groups) >= options.prompts:
                 break
         groups = groups[: options.prompts]
-        lengths = torch.tensor([len(item.answer.tokens) for group in groups for item in group])
+        lengths = torch.tensor([item.num_sampled for group in groups for item in group])
         rollouts = [one for group in groups for one in self._with_advantages(group, lengths)]
         metrics = _summarise(sampled) | _by_source(sampled) | {"groups": len(groups), **metrics}
-        return Experience(rollouts, [item for group in groups for item in group], position, metrics)
+        return Experience(rollouts, position, metrics)
 
     def evaluate(self, prompts: Prompts) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """The figures and the answers on other prompts, with the same random draws each time."""
@@ -115,57 +113,37 @@ class Collector:
         request_ids: Sequence[int],
         metrics: dict[str, float],
         **sampling: Any,
-    ) -> list[Scored]:
+    ) -> list[Trajectory]:
         device = self._sampler.model.device
         with timed(metrics, "rollout", device):
             examples = [prompts.examples[index] for index in self._ranks.share(indices)]
-            encoded = [prompts.encode(example) for example in examples]
-            completions = self._sampler.generate(
-                encoded,
-                max_new_tokens=self._options.max_new_tokens,
-                seed=self._config.seed,
-                request_ids=self._ranks.share(request_ids),
-                stop_tokens=prompts.end_tokens + self._stop_tokens,
-                **sampling,
+            draws = Draws(
+                max_new_tokens=self._options.max_new_tokens, seed=self._config.seed, **sampling
+            )
+            own_ids = self._ranks.share(request_ids)
+            drawn = sample(
+                self._sampler, prompts, examples, own_ids, draws, self._stops, self._environment
             )
             self._sampler.release()
         with timed(metrics, "reward", device):
-            answers = []
-            for index, done in enumerate(completions):
-                group, truncated = index // sampling["n"], done.finish_reason == "length"
-                answer = read_answer(
-                    prompts,
-                    examples[group],
-                    encoded[group],
-                    done.tokens,
-                    truncated,
-                    self._stop_tokens,
-                )
-                answers.append(answer._replace(step=self._step, group=group))
-            scores = self._reward.score(answers)
+            scores = self._reward.score([one.answer._replace(step=self._step) for one in drawn])
         return self._ranks.join(
-            [Scored(*parts) for parts in zip(answers, completions, scores, strict=True)]
+            [replace(one, score=score) for one, score in zip(drawn, scores, strict=True)]
         )
 
-    def _with_advantages(self, group: Sequence[Scored], lengths: torch.Tensor) -> list[Rollout]:
+    def _with_advantages(
+        self, group: Sequence[Trajectory], lengths: torch.Tensor
+    ) -> list[Trajectory]:
         limit, buffer = self._options.max_new_tokens, self._options.overlong_buffer
-        rewards = [s.reward + overlong_penalty(len(s.answer.tokens), limit, buffer) for s in group]
+        rewards = [s.reward + overlong_penalty(len(s.tokens), limit, buffer) for s in group]
         advantages = group_advantages(
             torch.tensor([rewards], dtype=torch.float64),
-            lengths=torch.tensor([[len(s.answer.tokens) for s in group]]),
+            lengths=torch.tensor([[s.num_sampled for s in group]]),
             update_lengths=lengths,
             options=self._config.loss,
         )[0].tolist()
         return [
-            Rollout(
-                s.answer.prompt_tokens,
-                s.completion.tokens,
-                s.completion.log_probs,
-                advantage,
-                s.completion.routes,
-                s.answer.truncated,
-            )
-            for s, advantage in zip(group, advantages, strict=True)
+            replace(s, advantage=advantage) for s, advantage in zip(group, advantages, strict=True)
         ]
 
 
@@ -174,28 +152,27 @@ def overlong_penalty(length: int, limit: int, buffer: int) -> float:
     return -max(0.0, (length - (limit - buffer)) / buffer) if buffer else 0.0
 
 
-def _known(group: Sequence[Scored]) -> list[Scored]:
+def _known(group: Sequence[Trajectory]) -> list[Trajectory]:
     """An answer that could not be scored takes no part in the mean, the spread or the loss."""
     return [item for item in group if item.score.value is not None]
 
 
-def _spread(group: Sequence[Scored]) -> bool:
+def _spread(group: Sequence[Trajectory]) -> bool:
     return len(group) > 1 and stdev(item.reward for item in group) > _LEAST_SPREAD
 
 
-def _summarise(scored: Sequence[Scored]) -> dict[str, float]:
-    entropy = torch.cat([item.completion.entropy for item in scored])
+def _summarise(scored: Sequence[Trajectory]) -> dict[str, float]:
+    entropy = torch.cat([item.entropy for item in scored])
     return {
         **summarise([item.score for item in scored]),
         "entropy": fmean(entropy.tolist()),
-        "length": fmean(len(item.answer.tokens) for item in scored),
-        "truncated_share": fmean(item.answer.truncated for item in scored),
+        **summarise_answers([item.answer for item in scored]),
     }
 
 
-def _by_source(scored: Sequence[Scored], n: int = 1) -> dict[str, float]:
+def _by_source(scored: Sequence[Trajectory], n: int = 1) -> dict[str, float]:
     """Figures such as `reward/NAME`, for each named source among the answers."""
-    parts: dict[str, list[Scored]] = {}
+    parts: dict[str, list[Trajectory]] = {}
     for item in scored:
         parts.setdefault(item.answer.example.source.name, []).append(item)
     parts.pop("", None)

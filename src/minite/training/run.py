@@ -11,10 +11,12 @@ from minite.data.examples import Example, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.ranks import Ranks
 from minite.rewards import Answer, Reward
+from minite.rollout.environments import Environment
 from minite.runs import holds
 from minite.runs.folder import RunFolder
 from minite.runs.shared_folder import FollowedFolder, check_shared
 from minite.runs.sources import Source, local_source
+from minite.support.errors import InputError
 from minite.support.settings import flatten
 from minite.training.config import TrainConfig
 from minite.training.defaults import fill_defaults
@@ -61,8 +63,13 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     config.recipes()  # A wrong recipe is refused before anything slow.
     if config.log.wandb:
         require_wandb()
-    reward = None if config.algorithm == "sft" else resources.enter_context(open_reward(config))
-    examples, held_out = _load_data(config, reward)
+    environment = Environment.of(asdict(config.rollout))
+    if environment:
+        resources.callback(environment.close)
+    reward = None
+    if config.algorithm != "sft":
+        reward = resources.enter_context(open_reward(config, environment))
+    examples, held_out = _load_data(config, reward, environment)
 
     folder = (RunFolder if ranks.leads else FollowedFolder)(config.out)
     resources.enter_context(folder.locked())
@@ -70,7 +77,9 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     origin = find_origin(config, folder)
     config = fill_defaults(config, origin.manifest if origin else None, len(examples))
     start, reference = _find_weights(config, origin, ranks)
-    description = describe_run(config, examples, reward.fingerprint if reward else {}, reference)
+    description = describe_run(
+        config, examples, reward.fingerprint if reward else {}, reference, environment
+    )
     manifest, notes = plan_start(config, description, origin, ranks)
     if config.warm_start.steps and not origin:
         start = run_warm_start(config, start, folder, manifest, ranks)
@@ -84,7 +93,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
         Prompts(held_out, tokenizer, config.validation_data, *limits) if held_out else None
     )
     collector = (
-        Collector(config, models.sampler, prompts, reward, ranks)
+        Collector(config, models.sampler, prompts, reward, ranks, environment)
         if reward
         else GivenAnswers(config, models.policy, tokenizer, prompts, ranks)
     )
@@ -154,9 +163,17 @@ def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
     )
 
 
-def open_reward(config: TrainConfig) -> Reward:
+def open_reward(config: TrainConfig, environment: Environment | None = None) -> Reward:
+    name = config.reward or "none"  # The settings read that word as an empty list.
+    if environment:
+        if name == "none" and not (environment.gives_rewards or config.teacher.path):
+            raise InputError(
+                f"without a reward there is nothing to learn: name one, or give {environment.name} "
+                "a method get_reward"
+            )
+        name = environment.choose_rewards(name)
     return Reward(
-        config.reward or "none",  # The settings read that word as an empty list.
+        name,
         config.reward_time_limit,
         {key.replace(".", "_"): value for key, value in flatten(asdict(config))},
         weights=config.reward_weights,
@@ -165,16 +182,19 @@ def open_reward(config: TrainConfig) -> Reward:
     )
 
 
-def _load_data(config: TrainConfig, reward: Reward | None) -> tuple[list[Example], list[Example]]:
+def _load_data(
+    config: TrainConfig, reward: Reward | None, environment: Environment | None
+) -> tuple[list[Example], list[Example]]:
     """The training and the validation examples. One group's worth tries the reward out."""
     needs: dict[str, Any] = {"need_labels": True, "as_answers": True}
     if reward:
         needs = {"need_labels": reward.needs_labels, "keep_records": reward.needs_records}
-    examples = load_examples(config.data, **needs)
-    if reward and not reward.is_built_in:
+    read = environment.load_examples if environment else load_examples
+    examples = read(config.data, **needs)
+    if reward and not reward.is_built_in and not environment:  # It may need a real episode.
         reward([Answer(examples[0], examples[0].label or "0", [0], [0])] * config.rollout.n)
     if not config.eval.path:
         return examples, []
-    held_out = load_examples(config.validation_data, limit=config.eval.limit, **needs)
+    held_out = read(config.validation_data, limit=config.eval.limit, **needs)
     config.eval.check_size(len(held_out))
     return examples, held_out

@@ -37,7 +37,7 @@ class Step:
         self._passes = passes
         self._objective = objective
         self._own_sums: dict[str, Tensor] = {}
-        rollouts = [rollout for rollout in rollouts if len(rollout.tokens)]
+        rollouts = [rollout for rollout in rollouts if rollout.num_sampled]
         self._learning = self._arrange([r for r in rollouts if objective.has_gradient(r)])
         idle = [rollout for rollout in rollouts if not objective.has_gradient(rollout)]
         self._idle = passes.own(passes.rounds(idle))
