@@ -31,12 +31,13 @@ struct ScoreArgs {
   float* log_sum_exp = nullptr;     // [rows], of logits / temperature, for the backward pass
 };
 
-// Read from device memory, so that one captured graph serves every call.
+// Of one row. Read from device memory, so that one captured graph serves every call.
 struct SamplingParams {
   float temperature = 1;  // 0 takes the largest logit (lowest id on a tie) and scores it at 1
   float top_p = 1;        // applied after top_k; tokens tied with the last one kept are kept too
   int32_t top_k = 0;      // 0 keeps all
   int32_t num_stop_tokens = 0;
+  int32_t first_stop_token = 0;  // where the row's own begin in ChooseArgs::stop_tokens
 };
 
 // One row of the decode batch. All arrays are on the device, so steps need no host round trip.
@@ -45,7 +46,7 @@ struct SamplingParams {
 // makes the row idle: token = position = -1. Idle rows are left alone.
 struct ChooseArgs {
   Logits logits;
-  const SamplingParams* params = nullptr;
+  const SamplingParams* params = nullptr;  // [rows]
   const int32_t* stop_tokens = nullptr;
   const uint64_t* keys = nullptr;           // [rows]
   const int32_t* last_positions = nullptr;  // [rows]
@@ -75,8 +76,9 @@ MINITE_INLINE void advance_row(const ChooseArgs& args, int64_t row, int32_t toke
   args.out_log_probs[slot] = log_prob;
   args.out_entropy[slot] = entropy;
   bool done = args.positions[row] >= args.last_positions[row] || !(fabsf(log_prob) <= kFloatMax);
-  for (int i = 0; i < args.params->num_stop_tokens; ++i)
-    done = done || token == args.stop_tokens[i];
+  const SamplingParams& params = args.params[row];
+  for (int i = 0; i < params.num_stop_tokens; ++i)
+    done = done || token == args.stop_tokens[params.first_stop_token + i];
   args.tokens[row] = done ? -1 : token;
   args.positions[row] = done ? -1 : args.positions[row] + 1;
 }

@@ -10,13 +10,16 @@
 
 namespace minite {
 
-// In host memory. `pages` covers the tokens: position p goes to pages[p / kPageTokens].
+// In host memory. `pages` covers all positions up to the last token's: position p goes to pages[p /
+// kPageTokens].
 struct PrefillSequence {
   std::span<const int32_t> tokens;
   std::span<const int32_t> pages;
+  int64_t start = 0;  // the position of the first token
 };
 
-// Writes the keys and values of whole sequences, each from position 0. Empty ones are skipped.
+// Writes the keys and values of the sequences' tokens, with the bits of a prefill from position 0.
+// Earlier positions are in the cache, or are written by this call. Empty sequences are skipped.
 // It does not wait for the device. `experts`, if defined, is int32 [sparse layers, all tokens,
 // top_k] and gets the routers' choices, but for the last layer's, on which no key or value depends.
 void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,

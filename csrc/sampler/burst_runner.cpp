@@ -28,7 +28,7 @@ int64_t table_width(std::span<const BurstRow> rows) {
 
 }  // namespace
 
-// Byte offsets into the state. The host writes up to `out_tokens` and reads from `positions` on.
+// Byte offsets into the state. The host writes up to `out_tokens` and reads from `counts` on.
 struct BurstRunner::Layout {
   Layout(int64_t num_rows, int64_t width, int64_t steps) : rows(num_rows), pages(width) {
     const auto take = [this](int64_t num_bytes) {
@@ -36,7 +36,8 @@ struct BurstRunner::Layout {
       return std::exchange(end, end + (num_bytes + kAlignment - 1) / kAlignment * kAlignment);
     };
     const int64_t column = rows * int64_t{sizeof(int32_t)};
-    params = take(sizeof(SamplingParams));
+    params = take(rows * int64_t{sizeof(SamplingParams)});
+    stop_tokens = take(column * kRowStopTokens);
     keys = take(rows * int64_t{sizeof(uint64_t)});
     last_positions = take(column);
     page_table = take(column * pages);
@@ -49,7 +50,7 @@ struct BurstRunner::Layout {
   }
 
   int64_t rows, pages;
-  int64_t params, keys, last_positions, page_table, tokens, positions, counts;
+  int64_t params, stop_tokens, keys, last_positions, page_table, tokens, positions, counts;
   int64_t out_tokens, out_log_probs, out_entropy;
   int64_t end = 0;
 };
@@ -59,7 +60,6 @@ BurstRunner::BurstRunner(const Decoder& decoder, BurstLimits limits, bool use_gr
       limits_(limits),
       graphs_(use_graphs ? make_graph_set(decoder.engine.device) : nullptr) {
   const c10::Device device = decoder.engine.device;
-  stop_tokens_ = allocate({decoder.config.vocab}, at::kInt, device);
   routes_ = allocate_routes(decoder, limits.rows);
   scratch_ = allocate({decoder.engine.kernels->attention.decode_scratch_bytes(
                           decoder.config.attention, limits.rows, limits.pages)},
@@ -68,13 +68,6 @@ BurstRunner::BurstRunner(const Decoder& decoder, BurstLimits limits, bool use_gr
   host_state_ = device.is_cpu()
                     ? state_
                     : at::empty(state_.sizes(), at::dtype(at::kByte).pinned_memory(true)).zero_();
-}
-
-void BurstRunner::set_sampling(SamplingParams params, std::span<const int32_t> stop_tokens) {
-  params_ = params;
-  params_.num_stop_tokens = static_cast<int32_t>(stop_tokens.size());
-  if (stop_tokens.empty()) return;
-  stop_tokens_.narrow(0, 0, std::ssize(stop_tokens)).copy_(upload(stop_tokens, state_.device()));
 }
 
 std::vector<BurstOutput> BurstRunner::run(std::span<const BurstRow> rows, int64_t steps,
@@ -90,8 +83,8 @@ std::vector<BurstOutput> BurstRunner::run(std::span<const BurstRow> rows, int64_
   const std::vector<at::Tensor> routes = launch_steps(layout, steps, cache);
   if (remote) {
     // This waits for the stream, so the next burst may write the pinned memory again.
-    host_state_.slice(0, layout.positions, layout.end)
-        .copy_(state_.slice(0, layout.positions, layout.end));
+    host_state_.slice(0, layout.counts, layout.end)
+        .copy_(state_.slice(0, layout.counts, layout.end));
   }
   std::vector<BurstOutput> outputs = read_rows(layout, std::ssize(rows));
   if (routes.empty()) return outputs;
@@ -104,11 +97,17 @@ std::vector<BurstOutput> BurstRunner::run(std::span<const BurstRow> rows, int64_
 
 void BurstRunner::write_rows(const Layout& layout, std::span<const BurstRow> rows) const {
   const auto column = [&](int64_t offset) { return at_offset<int32_t>(host_state_, offset); };
-  *at_offset<SamplingParams>(host_state_, layout.params) = params_;
   // Unused entries name page 0, so that a kernel may fetch ahead of a row's end.
   std::fill_n(column(layout.page_table), layout.rows * layout.pages, 0);
   for (int64_t i = 0; i < layout.rows; ++i) {
     const BurstRow row = i < std::ssize(rows) ? rows[i] : BurstRow{-1, -1, -1, 0, {}};
+    SamplingParams& params = at_offset<SamplingParams>(host_state_, layout.params)[i];
+    params = row.params;
+    params.num_stop_tokens =
+        static_cast<int32_t>(std::min(kRowStopTokens, std::ssize(row.stop_tokens)));
+    params.first_stop_token = static_cast<int32_t>(i * kRowStopTokens);
+    std::copy_n(row.stop_tokens.begin(), params.num_stop_tokens,
+                column(layout.stop_tokens) + params.first_stop_token);
     at_offset<uint64_t>(host_state_, layout.keys)[i] = row.key;
     column(layout.last_positions)[i] = row.last_position;
     column(layout.tokens)[i] = row.token;
@@ -133,7 +132,7 @@ std::vector<at::Tensor> BurstRunner::launch_steps(const Layout& layout, int64_t 
     decoder_.engine.kernels->tokens.choose(
         {.logits = {layout.rows, decoder_.config.vocab, pointer<Bf16>(logits)},
          .params = at_offset<SamplingParams>(state_, layout.params),
-         .stop_tokens = pointer<int32_t>(stop_tokens_),
+         .stop_tokens = at_offset<int32_t>(state_, layout.stop_tokens),
          .keys = at_offset<uint64_t>(state_, layout.keys),
          .last_positions = at_offset<int32_t>(state_, layout.last_positions),
          .tokens = pointer<int32_t>(batch.tokens),
@@ -172,8 +171,7 @@ std::vector<BurstOutput> BurstRunner::read_rows(const Layout& layout, int64_t co
     const int64_t first = i * limits_.steps;
     outputs.push_back({{at_offset<int32_t>(host_state_, layout.out_tokens) + first, made},
                        {at_offset<float>(host_state_, layout.out_log_probs) + first, made},
-                       {at_offset<float>(host_state_, layout.out_entropy) + first, made},
-                       at_offset<int32_t>(host_state_, layout.positions)[i] < 0});
+                       {at_offset<float>(host_state_, layout.out_entropy) + first, made}});
   }
   return outputs;
 }

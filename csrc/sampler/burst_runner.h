@@ -8,6 +8,7 @@
 namespace minite {
 
 inline constexpr int64_t kLeastTablePages = 32;
+inline constexpr int64_t kRowStopTokens = 16;
 
 struct BurstRow {
   int32_t token = 0;
@@ -15,6 +16,8 @@ struct BurstRow {
   int32_t last_position = 0;  // of the last token that the row may read
   uint64_t key = 0;
   std::span<const int32_t> pages;
+  SamplingParams params{};
+  std::span<const int32_t> stop_tokens{};  // the row runs on past all but the first kRowStopTokens
 };
 
 // Valid until the next burst.
@@ -22,7 +25,6 @@ struct BurstOutput {
   std::span<const int32_t> tokens;
   std::span<const float> log_probs;
   std::span<const float> entropy;
-  bool finished = false;
   at::Tensor routes{};  // with keep_routes(): int32 [tokens, sparse layers, top_k], on the host
 };
 
@@ -39,8 +41,6 @@ class BurstRunner {
   // `decoder` must outlive the runner. Its weights may change in place.
   BurstRunner(const Decoder& decoder, BurstLimits limits, bool use_graphs);
 
-  // `stop_tokens` are distinct.
-  void set_sampling(SamplingParams params, std::span<const int32_t> stop_tokens);
   void keep_routes(bool keep) { keep_routes_ = keep; }
   std::vector<BurstOutput> run(std::span<const BurstRow> rows, int64_t steps,
                                const at::Tensor& cache);
@@ -58,8 +58,6 @@ class BurstRunner {
 
   const Decoder& decoder_;
   BurstLimits limits_;
-  SamplingParams params_;
-  at::Tensor stop_tokens_;
   bool keep_routes_ = false;
   at::Tensor routes_;  // of the latest step: int32 [sparse layers, rows, top_k]
   at::Tensor scratch_;

@@ -29,6 +29,17 @@ std::vector<int32_t> checked_tokens(const std::vector<int64_t>& tokens, const st
   return {tokens.begin(), tokens.end()};
 }
 
+Stops checked_stops(const JobArguments& arguments, int64_t vocab) {
+  const std::vector<int32_t> tokens = checked_tokens(arguments.stop_tokens, "stop_tokens", vocab);
+  const std::set<int32_t> distinct(tokens.begin(), tokens.end());
+  Stops stops{{distinct.begin(), distinct.end()}, {}};
+  for (const std::vector<int64_t>& sequence : arguments.stop_sequences) {
+    TORCH_CHECK_VALUE(!sequence.empty(), "generate: stop_sequences holds an empty sequence");
+    stops.sequences.push_back(checked_tokens(sequence, "stop_sequences", vocab));
+  }
+  return stops;
+}
+
 }  // namespace
 
 Job make_job(const JobArguments& arguments, const DecoderConfig& config) {
@@ -42,13 +53,11 @@ Job make_job(const JobArguments& arguments, const DecoderConfig& config) {
   TORCH_CHECK_VALUE(std::ssize(arguments.request_ids) == prompts,
                     "generate: request_ids must have one id for each of the ", prompts,
                     " prompts, got ", arguments.request_ids.size());
+  TORCH_CHECK_VALUE(!arguments.keep_routes || config.num_sparse() > 0,
+                    "generate: keep_routes needs a model with experts, and this one has none");
 
   Job job;
-  job.params = sampling_params(arguments, config.vocab);
-  const std::vector<int32_t> stops =
-      checked_tokens(arguments.stop_tokens, "stop_tokens", config.vocab);
-  const std::set<int32_t> distinct(stops.begin(), stops.end());
-  job.stop_tokens.assign(distinct.begin(), distinct.end());
+  job.sampling = {sampling_params(arguments, config.vocab), checked_stops(arguments, config.vocab)};
 
   const uint64_t seed_key = draw_bits(0, arguments.seed);
   for (int64_t index = 0; index < prompts; ++index) {
@@ -64,7 +73,9 @@ Job make_job(const JobArguments& arguments, const DecoderConfig& config) {
       const int64_t limit = arguments.max_new_tokens[index * n + sample];
       TORCH_CHECK_VALUE(limit >= 1, "generate: max_new_tokens must be at least 1, got ", limit);
       request.max_new_tokens.push_back(std::min(limit, config.max_positions - length));
-      job.keys.push_back(draw_bits(draw_bits(seed_key, arguments.request_ids[index]), sample));
+      job.longest = std::max(job.longest, length + request.max_new_tokens.back());
+      job.keys.push_back(draw_bits(draw_bits(seed_key, arguments.request_ids[index]),
+                                   arguments.first_sample + sample));
     }
   }
   return job;

@@ -9,18 +9,20 @@ int64_t KvCache::page_bytes(const Decoder& decoder) {
          decoder.engine.kernels->attention.page_bytes(decoder.config.attention);
 }
 
-void KvCache::resize(const Decoder& decoder, int64_t num_pages) {
-  if (num_pages == this->num_pages()) return;
-  release();  // first, so that the two never need memory at once
+void KvCache::grow(const Decoder& decoder, int64_t num_pages) {
+  const int64_t held = this->num_pages();
+  if (num_pages <= held) return;
   const int64_t layers = decoder.config.num_layers();
-  bytes_ =
+  const at::Tensor larger =
       allocate({layers, num_pages, page_bytes(decoder) / layers}, at::kByte, decoder.engine.device);
+  for (int64_t i = 0; held > 0 && i < layers; ++i) larger[i].narrow(0, 0, held).copy_(bytes_[i]);
+  bytes_ = larger;
 }
 
 void KvCache::prefill(const Decoder& decoder, std::span<const Prefill> batch,
                       const at::Tensor& experts) const {
   std::vector<PrefillSequence> sequences;
-  for (const Prefill& one : batch) sequences.push_back({one.tokens, one.pages});
+  for (const Prefill& one : batch) sequences.push_back({one.tokens, one.pages, one.start});
   minite::prefill(decoder, sequences, bytes_, experts);
 }
 

@@ -11,8 +11,8 @@ class KvCache {
   // Of one page in all layers.
   static int64_t page_bytes(const Decoder& decoder);
 
-  // Keeps no contents, unless the size stays the same.
-  void resize(const Decoder& decoder, int64_t num_pages);
+  // Keeps the contents, so the old memory and the new are both held for a moment.
+  void grow(const Decoder& decoder, int64_t num_pages);
   void release() { bytes_.reset(); }
 
   void prefill(const Decoder& decoder, std::span<const Prefill> batch,

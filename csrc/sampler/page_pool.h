@@ -1,9 +1,8 @@
-// Which pages of the KV cache are in use. The samples of one prompt share pages, so each has a
-// count.
+// Which pages of the KV cache are in use. Sequences share pages, so each has a count.
 #pragma once
 
 #include <cstdint>
-#include <numeric>
+#include <list>
 #include <vector>
 
 #include "kernels/attention_kernels.h"
@@ -14,36 +13,39 @@ constexpr int64_t pages_for(int64_t tokens) { return (tokens + kPageTokens - 1) 
 
 class PagePool {
  public:
-  explicit PagePool(int64_t num_pages) : owners_(num_pages), free_(num_pages) {
-    std::iota(free_.rbegin(), free_.rend(), 0);
-  }
-
+  [[nodiscard]] int64_t size() const { return std::ssize(pages_); }
   [[nodiscard]] int64_t num_free() const { return std::ssize(free_); }
+  [[nodiscard]] bool is_free(int32_t page) const { return pages_[page].owners == 0; }
 
-  // Extends `pages` to `count` pages. The caller has checked that enough are free.
-  void extend(std::vector<int32_t>& pages, int64_t count) {
-    while (std::ssize(pages) < count) {
-      pages.push_back(free_.back());
-      free_.pop_back();
-      owners_[pages.back()] = 1;
+  void grow(int64_t num_pages) {
+    const auto used_before = free_.begin();
+    while (size() < num_pages) {
+      pages_.push_back({0, free_.insert(used_before, static_cast<int32_t>(size()))});
     }
   }
 
+  // The free page that is least worth keeping. The caller has checked that there is one.
+  int32_t take() { return share(free_.front()); }
+
+  // A free page keeps its contents until it is taken, so it may be shared too.
   int32_t share(int32_t page) {
-    ++owners_[page];
+    if (pages_[page].owners++ == 0) free_.erase(pages_[page].place);
     return page;
   }
 
-  void release(std::vector<int32_t>& pages) {
-    for (const int32_t page : pages) {
-      if (--owners_[page] == 0) free_.push_back(page);
-    }
-    pages.clear();
+  void release(int32_t page, bool worth_keeping) {
+    if (--pages_[page].owners > 0) return;
+    pages_[page].place = free_.insert(worth_keeping ? free_.end() : free_.begin(), page);
   }
 
  private:
-  std::vector<int32_t> owners_;
-  std::vector<int32_t> free_;
+  struct Page {
+    int32_t owners;
+    std::list<int32_t>::iterator place;  // while it is free
+  };
+
+  std::vector<Page> pages_;
+  std::list<int32_t> free_;
 };
 
 }  // namespace minite

@@ -19,6 +19,17 @@ int64_t sum_of_largest(std::vector<int64_t> values, int64_t count) {
                          int64_t{0});
 }
 
+// Starts a new batch unless the last has room for `wanted` tokens. Returns the room.
+int64_t open_batch(PrefillBatches& batches, int64_t limit, int64_t wanted) {
+  if (!batches.empty()) {
+    int64_t room = limit;
+    for (const Prefill& one : batches.back()) room -= std::ssize(one.tokens);
+    if (room >= wanted) return room;
+  }
+  batches.emplace_back();
+  return limit;
+}
+
 }  // namespace
 
 int64_t bucket_for(int64_t rows) {
@@ -27,153 +38,177 @@ int64_t bucket_for(int64_t rows) {
   return (rows + step - 1) / step * step;
 }
 
-int64_t pages_for_longest(std::span<const Request> requests) {
+int64_t Scheduler::pages_for_longest() const {
   int64_t tokens = 0;
-  for (const Request& request : requests) {
-    tokens =
-        std::max(tokens, std::ssize(request.prompt) - 1 + std::ranges::max(request.max_new_tokens));
-  }
+  for (const auto& [id, sequence] : sequences_) tokens = std::max(tokens, sequence.max_length - 1);
   return pages_for(tokens);
 }
 
-int64_t pages_for_all(std::span<const Request> requests, int64_t max_batch) {
+int64_t Scheduler::pages_for_all() const {
+  std::set<int64_t> requests;
   std::vector<int64_t> shared;
   std::vector<int64_t> own;
-  for (const Request& request : requests) {
-    const int64_t cached = std::ssize(request.prompt) - 1;
-    shared.push_back(cached / kPageTokens);
-    for (const int64_t count : request.max_new_tokens) {
-      own.push_back(pages_for(cached + count) - shared.back());
-    }
+  for (const auto& [id, sequence] : sequences_) {
+    const int64_t prompt_pages = (sequence.prompt_length - 1) / kPageTokens;
+    if (requests.insert(sequence.request).second) shared.push_back(prompt_pages);
+    own.push_back(pages_for(sequence.max_length - 1) - prompt_pages);
   }
-  // One more of each, for the prompt that is kept for a waiting sample.
-  return sum_of_largest(shared, max_batch + 1) + sum_of_largest(own, max_batch + 1);
+  // One more of each, for the prompt that a waiting sample will look for.
+  return sum_of_largest(shared, limits_.max_batch + 1) + sum_of_largest(own, limits_.max_batch + 1);
 }
 
-Scheduler::Scheduler(std::span<const Request> requests, SchedulerLimits limits)
-    : limits_(limits), pool_(limits.num_pages) {
-  for (int64_t index = 0; index < std::ssize(requests); ++index) {
-    const Request& request = requests[index];
-    const int64_t length = std::ssize(request.prompt);
-    for (int64_t sample = 0; sample < std::ssize(request.max_new_tokens); ++sample) {
-      waiting_.push_back(std::ssize(sequences_));
-      sequences_.push_back(
-          {index, sample, length, length + request.max_new_tokens[sample], request.prompt, {}});
-    }
+int64_t Scheduler::add(const Request& request) {
+  const int64_t first = next_id_;
+  const int64_t scope = request.isolated ? first + 1 : 0;
+  const int64_t length = std::ssize(request.prompt);
+  for (const int64_t count : request.max_new_tokens) {
+    sequences_[next_id_] = {first, scope, length, length + count, request.prompt, {}};
+    waiting_.push_back(next_id_++);
   }
+  return first;
+}
+
+void Scheduler::remove(int64_t id) {
+  if (std::erase(running_, id) > 0) {
+    release(sequences_.at(id));
+  } else {
+    std::erase(waiting_, id);
+  }
+  sequences_.erase(id);
 }
 
 Plan Scheduler::next() {
-  // Only make_room() frees pages, and it runs first. So no page that this plan fills or copies from
-  // is handed out again before the plan has run.
+  // Only make_room() frees pages, and it runs first. So no page that this plan fills is handed out
+  // again before the plan has run. The source of an early copy may be, but it is read first.
   Plan plan;
   make_room();
-  admit(plan);
+  std::set<int32_t> unfilled;
+  while (!waiting_.empty() && num_running() < limits_.max_batch && try_admit(plan, unfilled)) {
+  }
   plan.steps = burst_steps();
   plan.rows = running_;
-  for (const int64_t index : running_) {
-    pool_.extend(sequences_[index].pages, pages_after(sequences_[index], plan.steps));
+  for (const int64_t id : running_) {
+    Sequence& sequence = sequences_.at(id);
+    extend(sequence, pages_after(sequence, plan.steps));
   }
   return plan;
 }
 
-void Scheduler::append(int64_t index, std::span<const int32_t> tokens, bool finished) {
-  Sequence& sequence = sequences_[index];
-  sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
-  if (finished) {
-    pool_.release(sequence.pages);
-    std::erase(running_, index);
+void Scheduler::append(int64_t id, std::span<const int32_t> tokens) {
+  std::vector<int32_t>& all = sequences_.at(id).tokens;
+  all.insert(all.end(), tokens.begin(), tokens.end());
+}
+
+void Scheduler::drop_pages() {
+  while (!running_.empty()) preempt_newest();
+  pool_ = {};
+  index_ = {};
+}
+
+void Scheduler::restart() {
+  drop_pages();
+  for (auto& [id, sequence] : sequences_) sequence.tokens.resize(sequence.prompt_length);
+}
+
+void Scheduler::extend(Sequence& sequence, int64_t num_pages) {
+  while (std::ssize(sequence.pages) < num_pages) {
+    sequence.pages.push_back(pool_.take());
+    index_.forget(sequence.pages.back());
+  }
+}
+
+// The last pages go first, and so are taken first: a page is of no use without those before it.
+void Scheduler::release(Sequence& sequence) {
+  index_.record(sequence.scope, sequence.cached(), sequence.pages, pool_);
+  for (; !sequence.pages.empty(); sequence.pages.pop_back()) {
+    pool_.release(sequence.pages.back(), index_.contains(sequence.pages.back()));
   }
 }
 
 int64_t Scheduler::missing_pages(int64_t steps) const {
   int64_t missing = 0;
-  for (const int64_t index : running_) {
-    const Sequence& sequence = sequences_[index];
-    missing += std::max<int64_t>(0, pages_after(sequence, steps) - std::ssize(sequence.pages));
+  for (const int64_t id : running_) {
+    const Sequence& one = sequence(id);
+    missing += std::max<int64_t>(0, pages_after(one, steps) - std::ssize(one.pages));
   }
   return missing;
 }
 
 // Pre-empts the newest sequences until the rest can take a step. The oldest always fits alone.
 void Scheduler::make_room() {
-  while (missing_pages(1) > pool_.num_free()) {
-    if (!prompt_pages_.empty()) {
-      pool_.release(prompt_pages_);
-      continue;
-    }
-    pool_.release(sequences_[running_.back()].pages);
-    waiting_.push_front(running_.back());
-    running_.pop_back();
-    ++preemptions_;
-  }
+  while (missing_pages(1) > pool_.num_free()) preempt_newest();
 }
 
-void Scheduler::admit(Plan& plan) {
+void Scheduler::preempt_newest() {
+  release(sequences_.at(running_.back()));
+  waiting_.push_front(running_.back());
+  running_.pop_back();
+  ++preemptions_;
+}
+
+// `unfilled` has the pages that the plan is yet to fill.
+PrefixMatch Scheduler::reusable(const Sequence& sequence, const std::set<int32_t>& unfilled) const {
+  PrefixMatch match = index_.find(sequence.scope, sequence.cached());
+  // Such a page is copied after all prefills, too late for one to build on it.
+  if (unfilled.contains(match.partial_page) && match.tokens() < sequence.position()) {
+    match.partial_tokens = 0;
+  }
+  const int64_t saved = match.tokens();
+  const int64_t rest = sequence.position() - saved;
+  const int64_t reads = rest * saved + rest * rest / 2;
+  return reads <= limits_.reads_per_saved_token * saved ? match : PrefixMatch{};
+}
+
+bool Scheduler::try_admit(Plan& plan, std::set<int32_t>& unfilled) {
+  const int64_t id = waiting_.front();
+  Sequence& sequence = sequences_.at(id);
+  const PrefixMatch match = reusable(sequence, unfilled);
   // Everyone keeps room for a page of growth, or a newcomer would be pre-empted again at once.
-  while (!waiting_.empty() && std::ssize(running_) < limits_.max_batch &&
-         try_admit(plan, pool_.num_free() - missing_pages(kPageTokens))) {
-  }
-}
+  const int64_t needed =
+      pages_after(sequence, kPageTokens) -
+      std::ranges::count_if(match.full_pages, [&](int32_t page) { return !pool_.is_free(page); });
+  if (needed > pool_.num_free() - missing_pages(kPageTokens)) return false;
 
-bool Scheduler::try_admit(Plan& plan, int64_t spare_pages) {
-  const int64_t index = waiting_.front();
-  Sequence& sequence = sequences_[index];
-  const int64_t cached = sequence.position();
-  const auto is_new_sample = [&](const Sequence& other) {
-    return other.request == sequence.request && std::ssize(other.tokens) == other.prompt_length;
-  };
-  bool keep_prompt =
-      is_new_sample(sequence) && waiting_.size() > 1 && is_new_sample(sequences_[waiting_[1]]);
-  const bool ends_mid_page = cached % kPageTokens != 0;
-  const int64_t needed = pages_after(sequence, kPageTokens) - std::ssize(prompt_pages_) +
-                         (keep_prompt && ends_mid_page ? 1 : 0);
-  if (needed > spare_pages) {
-    if (!running_.empty()) return false;
-    keep_prompt = false;
+  for (const int32_t page : match.full_pages) sequence.pages.push_back(pool_.share(page));
+  extend(sequence, pages_for(sequence.position()));
+  const auto own = std::span(sequence.pages).subspan(match.full_pages.size());
+  // The sequence will write into its last page, so that one is copied and not shared.
+  if (match.partial_tokens > 0 && match.partial_page != own.front()) {
+    (unfilled.contains(match.partial_page) ? plan.late_copies : plan.early_copies)
+        .push_back({match.partial_page, own.front()});
   }
-
-  sequence.pages.swap(prompt_pages_);
-  if (sequence.pages.empty() && cached > 0) {
-    pool_.extend(sequence.pages, pages_for(cached));
-    add_prefill(plan, sequence);
-  }
-  if (keep_prompt) {
-    // Full pages never change again. This sample will write into the last one, so that is copied.
-    for (int64_t page = 0; page < cached / kPageTokens; ++page) {
-      prompt_pages_.push_back(pool_.share(sequence.pages[page]));
-    }
-    if (ends_mid_page) {
-      pool_.extend(prompt_pages_, pages_for(cached));
-      std::swap(prompt_pages_.back(), sequence.pages.back());
-      plan.copy_from.push_back(prompt_pages_.back());
-      plan.copy_to.push_back(sequence.pages.back());
-    }
-  }
-  running_.push_back(index);
+  unfilled.insert(own.begin(), own.end());
+  add_prefill(plan, id, match.tokens());
+  index_.record(sequence.scope, sequence.cached(), sequence.pages, pool_);
+  running_.push_back(id);
   waiting_.pop_front();
   return true;
 }
 
-void Scheduler::add_prefill(Plan& plan, const Sequence& sequence) {
-  if (plan.prefill_batches.empty() ||
-      batched_tokens_ + sequence.position() > limits_.prefill_tokens) {
-    plan.prefill_batches.emplace_back();
-    batched_tokens_ = 0;
+void Scheduler::add_prefill(Plan& plan, int64_t id, int64_t start) const {
+  const Sequence& one = sequence(id);
+  while (start < one.position()) {
+    int64_t count = one.position() - start;
+    PrefillBatches& batches = start == 0 ? plan.prefills : plan.chunks;
+    if (start == 0) {
+      open_batch(batches, limits_.prefill_tokens, count);
+    } else {
+      count = std::min(count, open_batch(batches, limits_.chunk_tokens, 1));
+    }
+    const auto first = one.tokens.begin() + start;
+    batches.back().push_back({{first, first + count}, one.pages, start, id});
+    start += count;
   }
-  batched_tokens_ += sequence.position();
-  plan.prefill_batches.back().push_back(
-      {{sequence.tokens.begin(), sequence.tokens.end() - 1}, sequence.pages, sequence.request});
 }
 
 // A burst stops as soon as known ends let a waiting sequence in, or a smaller bucket take over.
 int64_t Scheduler::burst_steps() const {
-  const int64_t rows = std::ssize(running_);
+  const int64_t rows = num_running();
   int64_t ends = 1;
   while (waiting_.empty() && ends < rows && bucket_for(rows - ends) == bucket_for(rows)) ++ends;
 
   std::vector<int64_t> steps_left;
-  for (const int64_t index : running_) steps_left.push_back(sequences_[index].steps_left());
+  for (const int64_t id : running_) steps_left.push_back(sequence(id).steps_left());
   std::ranges::nth_element(steps_left, steps_left.begin() + ends - 1);
   int64_t steps = std::min(limits_.burst_steps, steps_left[ends - 1]);
   while (steps > 1 && missing_pages(steps) > pool_.num_free()) steps /= 2;

@@ -1,5 +1,5 @@
-// Decides what the sampler runs next: admission, shared prompts, pre-emption and burst length.
-// It touches no tensor.
+// Decides what the sampler runs next: admission, reuse of pages, pre-emption and burst length.
+// It touches no tensor. Sequences join and leave between any two plans.
 //
 // A sequence's cache holds all its tokens but the last, which the next decode step reads. So every
 // sampled token comes from a decode step, and prefill needs no head.
@@ -7,21 +7,24 @@
 
 #include <cstdint>
 #include <deque>
+#include <set>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
-#include "sampler/page_pool.h"
+#include "sampler/prefix_index.h"
 
 namespace minite {
 
 struct Request {
   std::vector<int32_t> prompt;          // not empty
   std::vector<int64_t> max_new_tokens;  // one for each sample; each at least 1
+  bool isolated = false;                // its samples share pages with one another alone
 };
 
 struct Sequence {
-  int64_t request = 0;
-  int64_t sample = 0;
+  int64_t request = 0;  // the id of its request's first sample
+  int64_t scope = 0;    // in the prefix index
   int64_t prompt_length = 0;
   int64_t max_length = 0;
   std::vector<int32_t> tokens;  // the prompt, then the answer so far
@@ -30,69 +33,100 @@ struct Sequence {
   // Of the token that the next step reads.
   [[nodiscard]] int64_t position() const { return std::ssize(tokens) - 1; }
   [[nodiscard]] int64_t steps_left() const { return max_length - std::ssize(tokens); }
+  [[nodiscard]] std::span<const int32_t> cached() const {
+    return std::span(tokens).first(position());
+  }
 };
 
 struct Prefill {
-  std::vector<int32_t> tokens;  // from position 0
-  std::vector<int32_t> pages;
-  int64_t request = 0;
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> pages;  // from position 0
+  int64_t start = 0;           // the position of the first token
+  int64_t sequence = 0;
 };
 
-// To be run in this order: prefills, page copies, then `steps` decode steps of the running rows.
+using PrefillBatches = std::vector<std::vector<Prefill>>;
+
+struct PageCopy {
+  int32_t from = 0;
+  int32_t to = 0;
+};
+
+// To be run in the order of the fields, and each list in its own order.
 struct Plan {
-  std::vector<std::vector<Prefill>> prefill_batches;
-  std::vector<int64_t> copy_from;
-  std::vector<int64_t> copy_to;
-  std::vector<int64_t> rows;  // indices of sequences
+  std::vector<PageCopy> early_copies;
+  PrefillBatches prefills;            // from position 0
+  PrefillBatches chunks;              // on top of cached tokens, which their own batch may write
+  std::vector<PageCopy> late_copies;  // of pages that this plan fills
+  std::vector<int64_t> rows;          // the sequences that then take `steps` decode steps
   int64_t steps = 0;
 };
 
 struct SchedulerLimits {
-  int64_t num_pages = 0;  // at least pages_for_longest()
   int64_t max_batch = 1;
   int64_t prefill_tokens = 1;  // in one batch, unless a single sequence is longer
+  int64_t chunk_tokens = 1;    // in one batch of chunks
   int64_t burst_steps = 1;
+  // A token on top of cached ones reads all their keys by itself, which a prefill from position 0
+  // does for many tokens at once. A prefix is reused if each token saved costs at most so many
+  // reads.
+  int64_t reads_per_saved_token = 0;
 };
 
 // The batch size that `rows` is padded to, so that few CUDA graphs serve all sizes.
 int64_t bucket_for(int64_t rows);
 
-// The fewest pages that can run the requests.
-int64_t pages_for_longest(std::span<const Request> requests);
-// Enough pages to run them without pre-emption.
-int64_t pages_for_all(std::span<const Request> requests, int64_t max_batch);
-
 class Scheduler {
  public:
-  Scheduler(std::span<const Request> requests, SchedulerLimits limits);
+  explicit Scheduler(SchedulerLimits limits) : limits_(limits) {}
 
-  [[nodiscard]] bool done() const { return running_.empty() && waiting_.empty(); }
-  // Not to be called when done.
+  // Returns the id of the first sample. The others follow it.
+  int64_t add(const Request& request);
+  // Ends a sequence, waiting or running. Its pages can be found until they are needed.
+  void remove(int64_t id);
+
+  // Needs a sequence, and at least pages_for_longest() pages.
   Plan next();
   // Takes what a row of the last plan produced.
-  void append(int64_t index, std::span<const int32_t> tokens, bool finished);
+  void append(int64_t id, std::span<const int32_t> tokens);
 
-  // In request order, then sample order.
-  [[nodiscard]] const std::vector<Sequence>& sequences() const { return sequences_; }
-  [[nodiscard]] int64_t free_pages() const { return pool_.num_free(); }
+  void grow(int64_t num_pages) { pool_.grow(num_pages); }
+  // For when the cache's contents are lost: running sequences wait again, and no page is left.
+  void drop_pages();
+  // For when the weights change: as drop_pages(), and every answer starts again.
+  void restart();
+
+  // The fewest pages that can run the sequences.
+  [[nodiscard]] int64_t pages_for_longest() const;
+  // Enough pages to run them without pre-emption.
+  [[nodiscard]] int64_t pages_for_all() const;
+
+  [[nodiscard]] const Sequence& sequence(int64_t id) const { return sequences_.at(id); }
+  [[nodiscard]] int64_t num_running() const { return std::ssize(running_); }
+  [[nodiscard]] int64_t num_waiting() const { return std::ssize(waiting_); }
+  [[nodiscard]] int64_t used_pages() const { return pool_.size() - pool_.num_free(); }
+  [[nodiscard]] bool has_contents() const { return !index_.empty() || !running_.empty(); }
   [[nodiscard]] int64_t preemptions() const { return preemptions_; }
 
  private:
   void make_room();
-  void admit(Plan& plan);
-  bool try_admit(Plan& plan, int64_t spare_pages);
-  void add_prefill(Plan& plan, const Sequence& sequence);
+  void preempt_newest();
+  bool try_admit(Plan& plan, std::set<int32_t>& unfilled);
+  [[nodiscard]] PrefixMatch reusable(const Sequence& sequence,
+                                     const std::set<int32_t>& unfilled) const;
+  void add_prefill(Plan& plan, int64_t id, int64_t start) const;
+  void extend(Sequence& sequence, int64_t num_pages);
+  void release(Sequence& sequence);
   [[nodiscard]] int64_t burst_steps() const;
   [[nodiscard]] int64_t missing_pages(int64_t steps) const;
 
   SchedulerLimits limits_;
   PagePool pool_;
-  std::vector<Sequence> sequences_;
+  PrefixIndex index_;
+  std::unordered_map<int64_t, Sequence> sequences_;
   std::deque<int64_t> waiting_;
   std::vector<int64_t> running_;  // oldest first
-  // The cached prompt of the first waiting sequence, kept from an earlier sample of its request.
-  std::vector<int32_t> prompt_pages_;
-  int64_t batched_tokens_ = 0;  // in the plan's last prefill batch
+  int64_t next_id_ = 0;
   int64_t preemptions_ = 0;
 };
 

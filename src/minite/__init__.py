@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from minite.checkpoint.packed import packed_weights as packed_weights
     from minite.checkpoint.verify import verify as verify
     from minite.diagnosis.tensor_statistics import tensor_stats as tensor_stats
-    from minite.engine.sampler import Completion as Completion
+    from minite.engine.engine import Completion as Completion
+    from minite.engine.engine import Engine as Engine
     from minite.engine.sampler import Sampler as Sampler
     from minite.model import Model as Model
     from minite.model import ModelConfig as ModelConfig
@@ -48,7 +49,8 @@ _NAMES = {
     "quant.staleness": ["sync"],
     "quant.tensors": ["Quantized", "quantize"],
     "quant.recipe": ["Recipe"],
-    "engine.sampler": ["Completion", "Sampler"],
+    "engine.engine": ["Completion", "Engine"],
+    "engine.sampler": ["Sampler"],
     "diagnosis.tensor_statistics": ["tensor_stats"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

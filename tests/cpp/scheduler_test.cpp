@@ -33,58 +33,93 @@ std::vector<Tokens> decode_one_by_one(const std::vector<Request>& requests) {
   return all;
 }
 
+Scheduler scheduler_of(const std::vector<Request>& requests, SchedulerLimits limits,
+                       int64_t pages) {
+  Scheduler scheduler(limits);
+  for (const Request& request : requests) scheduler.add(request);
+  scheduler.grow(pages);
+  return scheduler;
+}
+
 class ToyRun {
  public:
-  ToyRun(const std::vector<Request>& requests, SchedulerLimits limits)
-      : scheduler(requests, limits), limits_(limits), cache_(limits.num_pages * kPageTokens, -1) {
-    while (!scheduler.done()) {
-      const Plan plan = scheduler.next();
-      EXPECT_LE(std::ssize(plan.rows), limits.max_batch);
-      EXPECT_TRUE(plan.steps >= 1 && plan.steps <= limits.burst_steps);
-      bursts.push_back(plan.steps);
-      for (const auto& batch : plan.prefill_batches) prefill(batch);
-      copy_pages(plan);
-      decode(plan);
-    }
+  ToyRun(SchedulerLimits limits, int64_t pages) : scheduler(limits), limits_(limits) {
+    grow(pages);
   }
 
-  [[nodiscard]] std::vector<Tokens> tokens() const {
-    std::vector<Tokens> all;
-    for (const Sequence& sequence : scheduler.sequences()) all.push_back(sequence.tokens);
-    return all;
+  ToyRun(const std::vector<Request>& requests, SchedulerLimits limits, int64_t pages)
+      : ToyRun(limits, pages) {
+    for (const Request& request : requests) add(request);
+    finish();
+  }
+
+  void grow(int64_t pages) {
+    scheduler.grow(pages);
+    cache.resize(pages * kPageTokens, -1);
+  }
+
+  int64_t add(const Request& request) {
+    tokens.resize(tokens.size() + request.max_new_tokens.size());
+    return scheduler.add(request);
+  }
+
+  [[nodiscard]] bool busy() const { return scheduler.num_running() + scheduler.num_waiting() > 0; }
+
+  void step() {
+    const Plan plan = scheduler.next();
+    EXPECT_LE(std::ssize(plan.rows), limits_.max_batch);
+    EXPECT_TRUE(plan.steps >= 1 && plan.steps <= limits_.burst_steps);
+    copy_pages(plan.early_copies);
+    for (const auto& batch : plan.prefills) {
+      const int64_t total = prefill(batch);
+      EXPECT_TRUE(batch.size() == 1 || total <= limits_.prefill_tokens);
+    }
+    for (const auto& batch : plan.chunks) EXPECT_LE(prefill(batch), limits_.chunk_tokens);
+    copy_pages(plan.late_copies);
+    decode(plan);
+  }
+
+  void finish() {
+    while (busy()) step();
   }
 
   Scheduler scheduler;
+  Tokens cache;
+  std::vector<Tokens> tokens;  // of the sequences that have ended, by id
   int64_t prefilled_tokens = 0;
-  std::vector<int64_t> bursts;
 
  private:
   int32_t& slot(const Tokens& pages, int64_t position) {
-    return cache_.at(pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+    return cache.at(pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
   }
 
-  void prefill(const std::vector<Prefill>& batch) {
+  // A batch writes before it reads, as each layer of the real one does.
+  int64_t prefill(const std::vector<Prefill>& batch) {
     int64_t total = 0;
     for (const Prefill& one : batch) {
-      for (int64_t i = 0; i < std::ssize(one.tokens); ++i) slot(one.pages, i) = one.tokens[i];
+      for (int64_t i = 0; i < std::ssize(one.tokens); ++i)
+        slot(one.pages, one.start + i) = one.tokens[i];
       total += std::ssize(one.tokens);
     }
-    EXPECT_TRUE(batch.size() == 1 || total <= limits_.prefill_tokens);
+    for (const Prefill& one : batch) {
+      for (int64_t i = 0; i < one.start; ++i) {
+        EXPECT_EQ(slot(one.pages, i), scheduler.sequence(one.sequence).tokens[i]);
+      }
+    }
     prefilled_tokens += total;
+    return total;
   }
 
-  // All reads come before all writes, as in the real cache.
-  void copy_pages(const Plan& plan) {
-    const Tokens before = cache_;
-    for (size_t i = 0; i < plan.copy_from.size(); ++i) {
-      std::copy_n(before.begin() + plan.copy_from[i] * kPageTokens, kPageTokens,
-                  cache_.begin() + plan.copy_to[i] * kPageTokens);
+  void copy_pages(const std::vector<PageCopy>& copies) {
+    for (const auto& [from, to] : copies) {
+      std::copy_n(cache.begin() + from * kPageTokens, kPageTokens,
+                  cache.begin() + to * kPageTokens);
     }
   }
 
   void decode(const Plan& plan) {
-    for (const int64_t index : plan.rows) {
-      const Sequence& sequence = scheduler.sequences()[index];
+    for (const int64_t id : plan.rows) {
+      const Sequence& sequence = scheduler.sequence(id);
       Tokens made;
       bool finished = false;
       for (int64_t step = 0; step < plan.steps && !finished; ++step) {
@@ -92,15 +127,17 @@ class ToyRun {
         slot(sequence.pages, position) = made.empty() ? sequence.tokens.back() : made.back();
         Tokens context;
         for (int64_t i = 0; i <= position; ++i) context.push_back(slot(sequence.pages, i));
-        made.push_back(toy_model(context, sequence.sample));
+        made.push_back(toy_model(context, id - sequence.request));
         finished = made.back() == 0 || step + 1 == sequence.steps_left();
       }
-      scheduler.append(index, made, finished);
+      scheduler.append(id, made);
+      if (!finished) continue;
+      tokens[id] = sequence.tokens;
+      scheduler.remove(id);
     }
   }
 
   SchedulerLimits limits_;
-  Tokens cache_;
 };
 
 int64_t between(std::mt19937& random, int64_t low, int64_t high) {
@@ -121,19 +158,24 @@ std::vector<Request> random_requests(std::mt19937& random) {
   return requests;
 }
 
+SchedulerLimits random_limits(std::mt19937& random) {
+  return {between(random, 1, 20), between(random, 1, 400), between(random, 1, 100),
+          between(random, 1, 100), between(random, 0, 2) * 500};
+}
+
 TEST(Scheduler, AnyLimitsAndOrderGiveTheSameAnswersAndLeakNoPage) {
   int64_t preemptions = 0;
   for (unsigned seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     std::vector<Request> requests = random_requests(random);
-    const SchedulerLimits limits{pages_for_longest(requests) + between(random, 0, seed % 12),
-                                 between(random, 1, 20), between(random, 1, 400),
-                                 between(random, 1, 100)};
+    const SchedulerLimits limits = random_limits(random);
+    const int64_t pages =
+        scheduler_of(requests, limits, 0).pages_for_longest() + between(random, 0, seed % 12);
     for (int order = 0; order < 2; ++order) {
-      const ToyRun run(requests, limits);
-      ASSERT_EQ(run.tokens(), decode_one_by_one(requests));
-      ASSERT_EQ(run.scheduler.free_pages(), limits.num_pages);
+      const ToyRun run(requests, limits, pages);
+      ASSERT_EQ(run.tokens, decode_one_by_one(requests));
+      ASSERT_EQ(run.scheduler.used_pages(), 0);
       preemptions += run.scheduler.preemptions();
       std::ranges::shuffle(requests, random);
     }
@@ -141,31 +183,97 @@ TEST(Scheduler, AnyLimitsAndOrderGiveTheSameAnswersAndLeakNoPage) {
   EXPECT_GT(preemptions, 100);
 }
 
+// A request whose prompt starts with all or part of an earlier prompt or answer.
+Request related_request(std::mt19937& random, const std::vector<Tokens>& earlier) {
+  Request request = random_requests(random).front();
+  request.isolated = between(random, 0, 9) == 0;
+  if (earlier.empty()) return request;
+  Tokens prompt = earlier[between(random, 0, std::ssize(earlier) - 1)];
+  prompt.resize(std::min(std::ssize(prompt), between(random, 1, 400)));
+  if (between(random, 0, 2) > 0)
+    prompt.insert(prompt.end(), request.prompt.begin(), request.prompt.end());
+  request.prompt = prompt;
+  return request;
+}
+
+TEST(Scheduler, JoiningAbortingGrowingAndLosingPagesChangeNoAnswer) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    int64_t pages = 13 + between(random, 0, 30);
+    ToyRun run(random_limits(random), pages);
+    std::vector<Tokens> expected;
+    std::set<int64_t> aborted;
+    for (int event = 0; event < 40; ++event) {
+      const int64_t kind = between(random, 0, 19);
+      if (kind < 7) {
+        const Request request = related_request(random, expected);
+        run.add(request);
+        for (const Tokens& tokens : decode_one_by_one({request})) expected.push_back(tokens);
+      } else if (kind < 9 && !expected.empty()) {
+        const int64_t id = between(random, 0, std::ssize(expected) - 1);
+        if (run.tokens[id].empty() && aborted.insert(id).second) run.scheduler.remove(id);
+      } else if (kind == 9) {
+        event % 2 == 0 ? run.scheduler.drop_pages() : run.scheduler.restart();
+        run.cache.clear();
+        run.grow(pages);
+      } else if (kind == 10) {
+        run.grow(++pages);
+      } else if (run.busy()) {
+        run.step();
+      }
+    }
+    run.finish();
+    for (const int64_t id : aborted) expected[id].clear();
+    ASSERT_EQ(run.tokens, expected);
+    ASSERT_EQ(run.scheduler.used_pages(), 0);
+  }
+}
+
+TEST(Scheduler, ALaterTurnComputesOnlyItsNewTokensUnlessTheyAreFarMore) {
+  ToyRun run({.prefill_tokens = 64, .chunk_tokens = 16, .reads_per_saved_token = 512}, 64);
+  Tokens chat(70, 1);
+  const auto cost_of_turn = [&](int64_t given) {
+    chat.insert(chat.end(), given, 2);
+    const int64_t before = run.prefilled_tokens;
+    const int64_t id = run.add({chat, {30}});
+    run.finish();
+    chat = run.tokens[id];
+    return run.prefilled_tokens - before;
+  };
+  EXPECT_EQ(cost_of_turn(0), 69);
+  for (const int64_t given : {0, 1, 40, 130}) EXPECT_EQ(cost_of_turn(given), given);
+  const int64_t all = std::ssize(chat) + 999;
+  EXPECT_EQ(cost_of_turn(1000), all);
+}
+
 TEST(Scheduler, AFullSizeCacheComputesEachPromptOnce) {
   for (unsigned seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    const std::vector<Request> requests = random_requests(random);
-    const int64_t max_batch = between(random, 1, 30);
-    const ToyRun run(requests, {pages_for_all(requests, max_batch), max_batch, 256, 16});
+    std::vector<Request> requests = random_requests(random);
+    for (Request& request : requests) request.isolated = true;
+    const SchedulerLimits limits{between(random, 1, 30), 256, 256, 16};
+    const ToyRun run(requests, limits, scheduler_of(requests, limits, 0).pages_for_all());
     int64_t prompt_tokens = 0;
     for (const Request& request : requests) prompt_tokens += std::ssize(request.prompt) - 1;
     ASSERT_EQ(run.prefilled_tokens, prompt_tokens);
     ASSERT_EQ(run.scheduler.preemptions(), 0);
-    ASSERT_EQ(run.tokens(), decode_one_by_one(requests));
+    ASSERT_EQ(run.tokens, decode_one_by_one(requests));
   }
 }
 
 TEST(Scheduler, SamplesShareTheFullPagesOfTheirPrompt) {
-  const std::vector<Request> requests{{Tokens(10 * kPageTokens + 5, 1), {8, 8, 8, 8}}};
-  EXPECT_EQ(pages_for_all(requests, 4), 14);
-  EXPECT_EQ(Scheduler(requests, {14, 4, 4096, 16}).next().rows.size(), 4U);
+  Scheduler scheduler =
+      scheduler_of({{Tokens(10 * kPageTokens + 5, 1), {8, 8, 8, 8}}}, {4, 4096, 4096, 16}, 14);
+  EXPECT_EQ(scheduler.pages_for_all(), 14);
+  EXPECT_EQ(scheduler.next().rows.size(), 4U);
 }
 
 TEST(Scheduler, ABurstEndsWhenARowOpensOrTheBucketShrinks) {
   const std::vector<Request> requests{{{1}, {2, 5, 9, 30}}};
-  EXPECT_EQ(Scheduler(requests, {4, 3, 64, 16}).next().steps, 2);
-  EXPECT_EQ(Scheduler(requests, {4, 4, 64, 16}).next().steps, 5);
+  EXPECT_EQ(scheduler_of(requests, {3, 64, 64, 16}, 4).next().steps, 2);
+  EXPECT_EQ(scheduler_of(requests, {4, 64, 64, 16}, 4).next().steps, 5);
 }
 
 TEST(Scheduler, BucketsHoldTheirRowsWithLittlePadding) {

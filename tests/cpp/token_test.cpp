@@ -38,8 +38,9 @@ Choice choose(const Backend& backend, const Values& logits, SamplingParams param
   const std::vector<int32_t> last_positions(kRows, 100);
   std::vector<int32_t> next_tokens(kRows);
   std::vector<int32_t> counts(kRows);
+  const std::vector<SamplingParams> row_params(kRows, params);
   backend.tokens.choose({{kRows, std::ssize(logits) / kRows, logits.data()},
-                         &params,
+                         row_params.data(),
                          nullptr,
                          keys.data(),
                          last_positions.data(),

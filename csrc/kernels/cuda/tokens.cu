@@ -163,7 +163,7 @@ __device__ __forceinline__ int largest_token(const LogitRow& row, const LogSoftm
 __global__ void __launch_bounds__(kLogitThreads) choose_tokens(ChooseArgs args) {
   wait_for_inputs();
   const int32_t position = args.positions[blockIdx.x];
-  const SamplingParams params = *args.params;
+  const SamplingParams params = args.params[blockIdx.x];
   const uint64_t key = draw_bits(args.keys[blockIdx.x], position);
   if (position < 0) return;
 

@@ -81,10 +81,10 @@ class Tokens final : public TokenKernels {
   }
 
   void choose(const ChooseArgs& args, Stream /*stream*/) const override {
-    const SamplingParams& params = *args.params;
-    const bool greedy = params.temperature == 0;
     for (int64_t row = 0; row < args.logits.rows; ++row) {
       if (args.positions[row] < 0) continue;
+      const SamplingParams& params = args.params[row];
+      const bool greedy = params.temperature == 0;
       const Softmax scores = softmax(args.logits, row, greedy ? 1.0F : params.temperature);
       const std::vector<double>& log_probs = scores.log_probs;
       const int32_t token =

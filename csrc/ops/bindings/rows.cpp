@@ -94,7 +94,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> choose_op(
                               static_cast<int32_t>(std::min(top_k, values.size(1))),
                               static_cast<int32_t>(stops.defined() ? stops.numel() : 0)};
   const auto words = std::bit_cast<std::array<int32_t, sizeof params / sizeof(int32_t)>>(params);
-  const at::Tensor device_params = upload(words, device);
+  const at::Tensor device_params = upload(words, device).repeat({rows});
   const at::Tensor row_keys = call.check.input("keys", keys, at::kLong, {rows});
   const at::Tensor next = call.check.input("positions", positions, at::kInt, {rows}).clone();
   const at::Tensor last =

@@ -1,15 +1,19 @@
 """The scheduler, the KV cache and the decode loop: csrc/sampler/bindings.cpp."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from minite._native import classes
 from minite._native.model import PackedStore
 
+Ending = Literal["unfinished", "stop", "length", "not finite"]
+_ENDINGS: tuple[Ending, ...] = ("unfinished", "stop", "length", "not finite")
+
 
 class Answer(NamedTuple):
+    ending: Ending
     tokens: Tensor
     log_probs: Tensor
     entropy: Tensor
@@ -17,7 +21,7 @@ class Answer(NamedTuple):
 
 
 class SamplerStats(NamedTuple):
-    """What the latest call took."""
+    """What an `Engine` has taken so far, or the latest call to a `Sampler`."""
 
     steps: int
     prefill_tokens: int
@@ -26,8 +30,15 @@ class SamplerStats(NamedTuple):
     cache_bytes: int
 
 
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    held_tokens: int
+    """The room in the cache that running requests hold."""
+
+
 class SamplerCore:
-    """Runs one job at a time: `start`, `advance` until it is false, and `finish`."""
+    """`add` and `take` at any time, `reserve` after adding, and `step` until all have ended."""
 
     def __init__(
         self,
@@ -38,48 +49,62 @@ class SamplerCore:
         prefill_tokens: int,
         burst_steps: int,
         cuda_graphs: bool,
+        is_open: bool,
     ) -> None:
         self.store, self.burst_steps = store, burst_steps
-        self._keeps_routes = False
         self._core = classes.Sampler.create(
-            store._core, cache_tokens, max_batch, prefill_tokens, burst_steps, cuda_graphs
+            store._core, cache_tokens, max_batch, prefill_tokens, burst_steps, cuda_graphs, is_open
         )
 
-    def start(
+    def add(
         self,
         prompts: list[list[int]],
         *,
+        n: int,
         max_new_tokens: list[int],
+        temperature: float,
+        top_p: float,
+        top_k: int,
+        seed: int,
         request_ids: list[int],
+        first_sample: int,
+        stop_tokens: Sequence[int],
+        stop_sequences: list[list[int]],
+        keep_routes: bool,
         free_bytes: int,
-        n: int = 1,
-        temperature: float = 1.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        seed: int = 0,
-        stop_tokens: Sequence[int] = (),
-        keep_routes: bool = False,
-    ) -> None:
-        draws = temperature, top_p, top_k, seed, request_ids
-        self._core.start(prompts, n, max_new_tokens, *draws, stop_tokens, free_bytes)
-        self._keeps_routes = keep_routes
-        if keep_routes:
-            self._core.keep_routes()
+    ) -> list[int]:
+        """Returns a handle for each answer."""
+        draws = temperature, top_p, top_k, seed, request_ids, first_sample
+        stops = stop_tokens, stop_sequences
+        return self._core.add(prompts, n, max_new_tokens, *draws, *stops, keep_routes, free_bytes)
+
+    def reserve(self, free_bytes: int) -> None:
+        self._core.reserve(free_bytes)
+
+    def step(self) -> list[int]:
+        """Runs one burst of steps, and returns the handles of the answers that it ended."""
+        return self._core.step()
+
+    def peek(self, handle: int, first: int) -> Answer:
+        ending, tensors = self._core.peek(handle, first)
+        return Answer(_ENDINGS[ending], *tensors)
+
+    def take(self, handle: int) -> Answer:
+        ending, tensors = self._core.take(handle)
+        return Answer(_ENDINGS[ending], *tensors)
 
     def skip_prefill(self) -> None:
-        """For timing: the job's prompts get stand-in keys and values."""
+        """For timing: until `clear`, prompts get stand-in keys and values."""
         self._core.skip_prefill()
 
-    def advance(self) -> bool:
-        """Runs one burst of steps, and says whether to go on."""
-        return self._core.advance()
-
-    def finish(self) -> list[Answer]:
-        flat, width = self._core.finish(), 4 if self._keeps_routes else 3
-        return [Answer(*flat[first : first + width]) for first in range(0, len(flat), width)]
+    def clear(self) -> None:
+        self._core.clear()
 
     def release(self) -> None:
         self._core.release()
 
     def stats(self) -> SamplerStats:
         return SamplerStats(*self._core.stats())
+
+    def load(self) -> Load:
+        return Load(*self._core.load())

@@ -1,39 +1,23 @@
-"""Sampling from a model's packed weights."""
+"""Sampling a closed batch of prompts."""
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
-import torch
-
-from minite._native.sampler import SamplerCore, SamplerStats
-from minite.engine import timing
-from minite.engine.memory import free_memory
+from minite._native.sampler import SamplerStats
+from minite.engine.engine import Completion, Engine, _integer
 from minite.support.errors import InputError
 
 if TYPE_CHECKING:
     from minite.model import Model
 
-# Long enough to hide the host's round trip, short enough that ended answers soon leave the batch.
-_GPU_BURST_STEPS = 16
 
+class _ClosedEngine(Engine):
+    """Knows all its requests at the start, so it takes just the memory that they need."""
 
-@dataclass(frozen=True)
-class Completion:
-    """One sampled answer. A stop token, if it ended the answer, is its last token."""
-
-    tokens: list[int]
-    log_probs: torch.Tensor
-    """Float32, on the CPU; taken after temperature and before top-k or top-p."""
-    entropy: torch.Tensor
-    """Of the distribution behind each log-prob, in nats."""
-    finish_reason: Literal["stop", "length"]
-    routes: torch.Tensor | None = None
-    """With `keep_routes`, the experts that `Model.log_probs(routes=)` replays."""
+    _is_open = False
 
 
 class Sampler:
@@ -60,15 +44,15 @@ class Sampler:
         cuda_graphs: bool = True,
     ) -> None:
         self.model = model
-        self._cache_tokens = (
-            None if cache_tokens is None else _integer("cache_tokens", cache_tokens)
-        )
-        self._max_batch = _integer("max_batch", max_batch)
-        self._prefill_tokens = _integer("prefill_tokens", prefill_tokens)
-        self._burst_steps = None if burst_steps is None else _integer("burst_steps", burst_steps)
-        self._cuda_graphs = bool(cuda_graphs)
         self._lock = threading.Lock()
-        self._core = self._new_core()
+        self._engine = _ClosedEngine(
+            model,
+            cache_tokens=cache_tokens,
+            max_batch=max_batch,
+            prefill_tokens=prefill_tokens,
+            burst_steps=burst_steps,
+            cuda_graphs=cuda_graphs,
+        )
 
     def generate(
         self,
@@ -84,6 +68,7 @@ class Sampler:
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
         keep_routes: bool = False,
+        stop_sequences: Iterable[Iterable[int]] = (),
     ) -> list[Completion]:
         """Returns `n` answers for each prompt, in order. Stale weights are synced first.
 
@@ -96,47 +81,67 @@ class Sampler:
                 draws depend on `seed`, this id and the answer's place in its group alone.
             stop_tokens: end an answer, as the model's own do unless `ignore_eos` is set.
             keep_routes: record which experts each token went to.
+            stop_sequences: lists of token ids, each of which ends an answer that ends in it.
         """
-        token_ids = [_integers(f"prompt {i}", prompt) for i, prompt in enumerate(prompts)]
-        n = _integer("n", n)
+        prompts, n = list(prompts), _integer("n", n)
+        places = range(len(prompts) * n)
         if not isinstance(max_new_tokens, Iterable):
-            max_new_tokens = [max_new_tokens] * (len(token_ids) * n)
-        if request_ids is None:
-            request_ids = range(len(token_ids))
-        stops = _integers("stop_tokens", stop_tokens)
-        if not ignore_eos:
-            config = self.model.config
-            stops += [token for token in config.stop_tokens if 0 <= token < config.vocab_size]
-
+            max_new_tokens = [max_new_tokens] * len(places)
+        done: dict[int, Completion] = {}
         with self._lock:
-            core = self._current_core()
-            core.start(
-                token_ids,
+            self._engine.clear()
+            self._engine._add_groups(
+                places,
+                prompts,
                 n=n,
-                max_new_tokens=_integers("max_new_tokens", max_new_tokens),
-                temperature=float(temperature),
-                top_p=float(top_p),
-                top_k=_integer("top_k", top_k),
-                seed=_integer("seed", seed),
-                request_ids=_integers("request_ids", request_ids),
-                stop_tokens=stops,
-                free_bytes=free_memory(self.model.device),
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                top_p=top_p,
+                top_k=top_k,
+                seed=seed,
+                request_ids=range(len(prompts)) if request_ids is None else request_ids,
+                stop_tokens=stop_tokens,
+                stop_sequences=stop_sequences,
+                ignore_eos=ignore_eos,
                 keep_routes=keep_routes,
             )
-            # The loop is in Python so that Ctrl-C can end it.
-            while core.advance():
-                pass
-            answers = core.finish()
-        done = []
-        for answer in answers:
-            tokens = answer.tokens.tolist()
-            reason: Literal["stop", "length"] = "stop" if tokens[-1] in stops else "length"
-            done.append(Completion(tokens, answer.log_probs, answer.entropy, reason, answer.routes))
-        return done
+            while self._engine.busy:
+                done.update(self._engine.step())
+        return [done[place] for place in places]
 
     def stage_decode(self, batch: int, context: int, steps: int) -> Callable[[], None]:
-        """For timing: see `minite.engine.timing.stage_decode`."""
-        return timing.stage_decode(self._current_core(), self.model, batch, context, steps)
+        """For timing: a function that runs `steps` decode steps of `batch` long sequences, once.
+
+        Nothing is prefilled. Each sequence has `context` tokens in pages of its own, filled with
+        stand-in keys and values, and has run one burst to warm up.
+        """
+        engine, config = self._engine, self.model.config
+        total = engine._core.burst_steps + steps
+        if context + total > config.max_positions:
+            raise InputError(
+                f"a context of {context} tokens and {total} decode steps do not fit the model's "
+                f"{config.max_positions} positions"
+            )
+        engine.clear()
+        ids = range(batch)
+        prompts = [[i % config.vocab_size] * context for i in ids]
+        limits = [total] * batch
+        engine._add_groups(ids, prompts, max_new_tokens=limits, request_ids=ids, ignore_eos=True)
+        engine._reserve()
+        engine._core.skip_prefill()
+        engine.step()
+
+        def run() -> None:
+            # The answers stay where they are: fetching them is no part of a decode step.
+            while any(engine.load):
+                engine._core.step()
+            if engine.stats.steps != total:
+                raise InputError(
+                    f"{batch} sequences of {context} tokens do not fit one batch with a cache of "
+                    f"{engine.stats.cache_tokens} tokens"
+                )
+
+        return run
 
     def sync(self) -> None:
         """Repacks the weights, as `minite.sync(model)` does."""
@@ -145,42 +150,8 @@ class Sampler:
     def release(self) -> None:
         """Frees the KV cache until the next call, to make room for an update."""
         with self._lock:
-            self._core.release()
+            self._engine.release()
 
     @property
     def stats(self) -> SamplerStats:
-        return self._core.stats()
-
-    def _current_core(self) -> SamplerCore:
-        """Syncs stale weights, and follows the model if it has moved to another device."""
-        if self.model.packed() is not self._core.store:
-            self._core = self._new_core()
-        return self._core
-
-    def _new_core(self) -> SamplerCore:
-        # On the CPU a round trip costs nothing, and an ended row would cost a full row's work.
-        default_burst = _GPU_BURST_STEPS if self.model.device.type == "cuda" else 1
-        return SamplerCore(
-            self.model.packed(),
-            cache_tokens=self._cache_tokens,
-            max_batch=self._max_batch,
-            prefill_tokens=self._prefill_tokens,
-            burst_steps=default_burst if self._burst_steps is None else self._burst_steps,
-            cuda_graphs=self._cuda_graphs,
-        )
-
-
-def _integer(name: str, value: Any) -> int:
-    return _integers(name, [value])[0]
-
-
-def _integers(name: str, values: Any) -> list[int]:
-    if isinstance(values, torch.Tensor):
-        values = values.tolist()
-    try:
-        integers = list(map(operator.index, values))
-    except TypeError:
-        raise InputError(f"Sampler: {name} takes integers, got {values!r:.80}") from None
-    if integers and (min(integers) < -(2**63) or max(integers) >= 2**63):
-        raise InputError(f"Sampler: {name} takes signed 64-bit integers, got {values!r:.80}")
-    return integers
+        return self._engine.stats

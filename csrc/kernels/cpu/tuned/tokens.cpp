@@ -176,11 +176,11 @@ class Tokens final : public TokenKernels {
   }
 
   void choose(const ChooseArgs& args, Stream /*stream*/) const override {
-    const SamplingParams& params = *args.params;
-    const bool greedy = params.temperature == 0;
     parallel_for(args.logits.rows, args.logits.vocab, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         if (args.positions[row] < 0) continue;
+        const SamplingParams& params = args.params[row];
+        const bool greedy = params.temperature == 0;
         Distribution distribution(args.logits, row, greedy ? 1.0F : params.temperature);
         const int32_t token =
             greedy ? distribution.most_likely()
