@@ -113,6 +113,23 @@ def test_a_run_survives_faults_and_changes_of_world_size(tiny_run, tmp_path, cli
     )
 
 
+def test_ranks_play_the_episodes_of_one_process(tiny_run, tmp_path, cli):
+    (tmp_path / "echo.py").write_text(
+        "class Echo:\n"
+        "    def reset(self, **row): pass\n"
+        "    def respond(self, messages): return messages[-1]['content']\n"
+    )
+    settings = [*tiny_run, f"rollout.environment={tmp_path}/echo.py:Echo", "log.samples=16"]
+    settings += ["steps=1", "rollout.max_new_tokens=40", "rollout.max_turn_tokens=3"]
+    assert cli("train", *settings, f"out={tmp_path}/alone")[0] == 0
+    statuses, errors = run_ranks(2, "-m", "minite", "train", *settings)
+    assert statuses == [0, 0], errors
+    assert read_log(tmp_path / "run", "samples") == read_log(tmp_path / "alone", "samples")
+    (ours,), (theirs,) = (read_log(tmp_path / name, "metrics") for name in ("run", "alone"))
+    assert ours["gap_max_abs"] == 0 and ours["turns"] > 1
+    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.01)
+
+
 def test_a_silent_rank_is_named():
     stopped, faults = threading.Event(), []
 

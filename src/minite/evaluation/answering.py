@@ -12,7 +12,7 @@ from minite.model import Model
 from minite.rewards.answers import Answer
 from minite.rollout.environments import Environment
 from minite.rollout.episodes import Draws
-from minite.rollout.sampling import sample
+from minite.rollout.sampling import Actor
 from minite.rollout.stops import Stops
 from minite.support.atomic import replacing
 from minite.support.errors import InputError
@@ -48,7 +48,7 @@ def sample_answers(
         n, sampling.max_new_tokens, temperature, sampling.top_p, sampling.top_k, sampling.seed
     )
     examples, ids = prompts.examples[: len(encoded)], range(len(encoded))
-    drawn = sample(Sampler(model), prompts, examples, ids, draws, stops, sampling.environment)
+    drawn = Actor(Sampler(model), stops, sampling.environment).sample(prompts, examples, ids, draws)
     return [one.answer for one in drawn]
 
 

@@ -9,7 +9,7 @@ import torch
 from minite.data.chats import Messages
 from minite.data.examples import Example
 from minite.data.prompts import Prompts
-from minite.engine.sampler import Completion
+from minite.engine.engine import Completion, Engine
 from minite.rewards import Score
 from minite.rewards.answers import Ending, Episode, read_answer
 from minite.rollout.chat import Chat
@@ -52,7 +52,7 @@ class Episodes:
 
     def __init__(
         self,
-        engine: Any,
+        engine: Engine,
         prompts: Prompts,
         examples: Sequence[Example],
         request_ids: Sequence[int],
@@ -85,8 +85,7 @@ class Episodes:
                     self._resume(self._sampling.pop(request_id), done)
         except BaseException:
             self._lanes.close()
-            for request_id in self._sampling:
-                self._engine.abort(request_id)
+            self._engine.clear()
             raise
         return [self._ended[index] for index in range(self._count)]
 
@@ -119,7 +118,7 @@ class Episodes:
             top_p=draws.top_p,
             top_k=draws.top_k,
             seed=draws.seed,
-            stop_tokens=self._stops.tokens,
+            **self._stops.arguments,
         )
         self._sampling[request_id] = lane
 

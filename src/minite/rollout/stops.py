@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any
 
 from minite.data.prompts import Prompts
-from minite.engine.sampler import Completion
+from minite.engine.engine import Completion
 from minite.support.errors import InputError
 
 
@@ -15,7 +16,8 @@ class Stops:
         self._tokenizer = prompts.tokenizer
         self.own: list[int] = []
         """The user's single tokens."""
-        self.texts: list[str] = []
+        self._texts: list[str] = []
+        sequences = []
         for stop in stops:
             if isinstance(stop, int):
                 self.own.append(stop)
@@ -26,15 +28,20 @@ class Stops:
             if len(ids) == 1:
                 self.own += ids
             else:
-                self.texts.append(stop)
-        self.tokens = prompts.end_tokens + self.own
+                self._texts.append(stop)
+                sequences.append(ids)
+        self.arguments: dict[str, Any] = {
+            "stop_tokens": prompts.end_tokens + self.own,
+            "stop_sequences": sequences,
+        }
+        """For the engine, which spares the work after a string's usual spelling."""
 
     def cut(self, done: Completion) -> tuple[Completion, list[int]]:
         """Up to the token that completes a string, and the stop tokens that its text shows."""
-        if not self.found_in(done.tokens):
+        if not self._found_in(done.tokens):
             return done, self.own
         ends = range(len(done.tokens))
-        end = bisect_left(ends, True, key=lambda end: self.found_in(done.tokens[:end]))
+        end = bisect_left(ends, True, key=lambda end: self._found_in(done.tokens[:end]))
         routes = done.routes
         if routes is not None:
             routes = routes[: len(routes) - (len(done.tokens) - end)]
@@ -43,6 +50,6 @@ class Stops:
         )
         return kept, [*self.own, kept.tokens[-1]]
 
-    def found_in(self, tokens: Sequence[int]) -> bool:
-        text = self._tokenizer.decode(tokens) if self.texts else ""
-        return any(stop in text for stop in self.texts)
+    def _found_in(self, tokens: Sequence[int]) -> bool:
+        text = self._tokenizer.decode(tokens) if self._texts else ""
+        return any(stop in text for stop in self._texts)

@@ -17,7 +17,7 @@ from minite.rewards.scores import answer_record, pass_at_n, summarise, summarise
 from minite.rollout.batches import Rollout
 from minite.rollout.environments import Environment
 from minite.rollout.episodes import Draws
-from minite.rollout.sampling import sample
+from minite.rollout.sampling import Actor
 from minite.rollout.stops import Stops
 from minite.rollout.trajectory import Trajectory
 from minite.support.clock import timed
@@ -51,13 +51,18 @@ class Collector:
         self._ranks = ranks
         self._config = config
         self._options = config.rollout
-        self._sampler = sampler
         self._prompts = prompts
         self._order = Order(prompts.examples, config.seed, config.data.shuffle)
         self._reward = reward
         self._step = 0
-        self._environment = environment
-        self._stops = Stops(prompts, config.rollout.stop_tokens)
+        self._device = sampler.model.device
+        self._actor = Actor(
+            sampler,
+            Stops(prompts, config.rollout.stop_tokens),
+            environment,
+            cache_tokens=config.rollout.cache_tokens,
+            max_batch=config.rollout.max_batch,
+        )
 
     def collect(self, position: int, step: int = 0) -> Experience:
         """Samples a group of answers to each of the next prompts."""
@@ -114,18 +119,13 @@ class Collector:
         metrics: dict[str, float],
         **sampling: Any,
     ) -> list[Trajectory]:
-        device = self._sampler.model.device
-        with timed(metrics, "rollout", device):
+        with timed(metrics, "rollout", self._device):
             examples = [prompts.examples[index] for index in self._ranks.share(indices)]
             draws = Draws(
                 max_new_tokens=self._options.max_new_tokens, seed=self._config.seed, **sampling
             )
-            own_ids = self._ranks.share(request_ids)
-            drawn = sample(
-                self._sampler, prompts, examples, own_ids, draws, self._stops, self._environment
-            )
-            self._sampler.release()
-        with timed(metrics, "reward", device):
+            drawn = self._actor.sample(prompts, examples, self._ranks.share(request_ids), draws)
+        with timed(metrics, "reward", self._device):
             scores = self._reward.score([one.answer._replace(step=self._step) for one in drawn])
         return self._ranks.join(
             [replace(one, score=score) for one, score in zip(drawn, scores, strict=True)]
