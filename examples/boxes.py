@@ -1,4 +1,4 @@
-"""A game of two turns: open a box, and work the code out from the note in it.
+"""A game of two turns: pick one box, and then give the code on the note in it.
 
     python examples/boxes.py runs/boxes [key=value ...]
 
@@ -18,7 +18,7 @@ SETTINGS = (
     f"rollout.environment={Path(__file__).resolve()}:Boxes",
     *("rollout.max_turns=2", "rollout.max_turn_tokens=6", "rollout.max_new_tokens=64"),
     *("rollout.prompts=4", "rollout.n=8", "rollout.temperature=0.8"),
-    *("steps=25", "optim.lr=2e-5", "save_every=0", "keep_checkpoints=1"),
+    *("steps=20", "optim.lr=2e-5", "save_every=0", "keep_checkpoints=1"),
 )
 
 
@@ -26,15 +26,15 @@ class Boxes:
     def reset(self, boxes: list[str], code: int, **row: object) -> str:
         self._boxes, self._code = boxes, code
         self._opened = self._won = False
-        return f"Which box do you open, {' or '.join(boxes)}?"
+        return f"Pick a box: {' or '.join(boxes)}?"
 
     def respond(self, messages: list[dict[str, str]]) -> str | None:
         said = messages[-1]["content"].lower()
         if self._opened:
             self._won = re.findall(r"\d+", said)[-1:] == [str(self._code)]
             return None
-        self._opened = any(box in said for box in self._boxes)
-        return f"A note: what number comes after {self._code - 1}?" if self._opened else None
+        self._opened = sum(box in said for box in self._boxes) == 1
+        return f"A note: the code is {self._code}. What is the code?" if self._opened else None
 
     def get_reward(self) -> dict[str, float]:
         return {"score": 0.2 * self._opened + 0.8 * self._won, "acc": self._won}

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from minite.engine.engine import Completion
 
 from minite.data.examples import DataOptions, Example
 from minite.data.prompts import Prompts, load_tokenizer
+from minite.engine.engine import Completion
 from minite.rewards import Reward
 from minite.rollout import episodes
 from minite.rollout.environments import Environment
