@@ -59,6 +59,16 @@ def test_an_episode_has_the_tokens_of_the_whole_chat(start, template, end, repli
         assert ids == tokenizer.encode(whole) or template == "llama3_1"
 
 
+def test_qwen3_keeps_the_thinking_that_its_template_would_drop(start):
+    chat, tokenizer, _ = start("qwen3", tools=[])
+    thought, (opening, prompt) = "<think>\nHm.\n</think>\n\n", chat.opening("")
+    said = tokenizer.encode(f"{thought}Yes.<|im_end|>")
+    whole = [*opening, {"role": "assistant", "content": f"{thought}Yes."}, USER]
+    again = tokenizer.apply_chat_template(whole, add_generation_prompt=True, tokenize=False)
+    ours = tokenizer.decode(prompt + said + chat.between(said[-1], [USER]))
+    assert ours == again.replace("Yes.", f"{thought}Yes.") and "Hm." not in again
+
+
 def test_qwen3_opens_later_turns_without_thinking_if_asked(start):
     chat, tokenizer, _ = start("qwen3", enable_thinking=False)
     assert tokenizer.decode(chat.between(tokenizer.eos_token_id, [USER])) == (

@@ -87,6 +87,9 @@ class Bare: pass
 
 both = {"count": Counter, "talk": Endless}
 
+def lengths(prompts, completions, episodes):
+    return list(map(len, episodes))
+
 def counts(environments, completions, **kwargs):
     return [10 * e.count + len(c) / 10 for e, c in zip(environments, completions)]
 '''
@@ -192,6 +195,8 @@ def test_an_environment_for_trl_is_used_again_and_reaches_rewards(play, code, mo
     with Reward(name) as reward:
         score = reward.score([one.answer for one in played])[1]
     assert (score.value, score.parts) == (33.3, {"counts": 30.3, "Counter": 3})
+    with Reward(f"{code}:lengths") as reward:
+        assert reward([played[0].answer]) == [3 + 2]
 
 
 def test_a_row_chooses_among_environments(play):

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import minite
+from minite.evaluation.prompting import open_environment
 from minite.objective import LossOptions
 from minite.optim import OptimOptions
 from minite.rollout.batches import Rollout
+from minite.support.errors import InputError
 from minite.training.learner import Learner
 
 GAME = """
@@ -87,6 +89,21 @@ def test_an_environment_may_write_the_prompts(cli, game, tmp_path, rows):
     assert cli("train", *game, "steps=1")[0] == 0
     (line,) = lines(tmp_path / "run/samples.jsonl")
     assert line["samples"][0]["prompt"] == ("(x)" if rows else "()")
+
+
+def test_a_run_from_the_hub_does_not_choose_code_to_import():
+    run, asked = {"tools": ["math:sqrt"]}, {"environment": None, "tools": None}
+    with pytest.raises(InputError, match="give --tools"):
+        open_environment("someone/model", run, asked)
+    assert open_environment("someone/model", run, asked | {"tools": []}) is None
+
+
+def test_the_calculator_example_trains(cli, tiny_run, monkeypatch, request, tmp_path):
+    monkeypatch.chdir(request.config.rootpath)
+    local = "steps=1", "eval.path=null", "data.subset=null", "rollout.prompts=1"
+    assert cli("train", "examples/calculator.yaml", *tiny_run, *local)[0] == 0
+    (line,) = lines(tmp_path / "run/metrics.jsonl")
+    assert (line["turns"], line["gap_max_abs"]) == (1, 0)
 
 
 def test_a_string_of_several_tokens_ends_a_single_answer(cli, tiny_chat):

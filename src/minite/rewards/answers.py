@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 Ending = Literal["stop", "length", "turns", "timeout"]
 
 # Some tokenizers mark these as special, but they tell a reward which text is the answer.
-_TAGS: tuple[str, ...] = ("<think>", "</think>", "<answer>", "</answer>", "[THINK]", "[/THINK]")
-_TAGS += ("<tool_call>", "</tool_call>")
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>", "[THINK]", "[/THINK]")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)+\]", re.S)
 # Not Python's escapes in full: in a list that was typed, `\frac` and `\neq` are LaTeX.

@@ -99,6 +99,8 @@ def _may_be_column(name: str) -> bool:
 def _takes_our_lists_in_order(caller: Caller) -> bool:
     """Whether there is room for the three, and no name that says otherwise."""
     roles = [_role(p.name) for p in caller.named if p.kind is not p.KEYWORD_ONLY][:3]
+    if {"environments", "episodes"} & {p.name for p in caller.named[:3]}:
+        return False
     has_room = len(roles) == 3 or caller.takes_any_position
     # In `(prompts, completions, outputs)` the completions have their place, so the third is ours.
     return has_room and all(role is None or roles[role : role + 1] == [role] for role in roles)

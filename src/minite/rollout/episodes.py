@@ -16,7 +16,7 @@ from minite.rollout.chat import Chat
 from minite.rollout.environments import Environment, TimedOut
 from minite.rollout.lanes import Call
 from minite.rollout.stops import Stops
-from minite.rollout.tool_calls import parse_turn
+from minite.rollout.tool_calls import CLOSE, OPEN, parse_turn
 from minite.rollout.trajectory import Trajectory
 from minite.support.errors import InputError
 
@@ -135,6 +135,7 @@ class Episodes:
             while ending is None:
                 room = min(limit - len(tokens), environment.max_turn_tokens or limit)
                 done, shown = self._stops.cut((yield _Request(tokens, room, len(turns))))
+                shown = shown + self._prompts.special_ids([OPEN, CLOSE])
                 is_cut = done.finish_reason == "length"
                 said = read_answer(self._prompts, example, tokens, done.tokens, is_cut, shown)
                 turn = parse_turn(

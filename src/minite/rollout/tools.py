@@ -19,15 +19,14 @@ _NOT_TOOLS = ("reset", "respond", "get_reward")
 def tools_of(instance: Any, functions: Iterable[Callable[..., Any]]) -> Tools:
     """The functions, and then the public methods of an environment, by name."""
     # Through the class, so that no property runs.
-    members = inspect.getmembers(type(instance), inspect.isroutine)
+    members = inspect.getmembers(type(instance), inspect.isfunction)
     names = [name for name, _ in members if not name.startswith("_") and name not in _NOT_TOOLS]
     methods = [(name, getattr(instance, name)) for name in names]
     tools: Tools = {}
     for name, tool in [*((_name(f), f) for f in functions), *methods]:
         if name in tools:
             raise InputError(f"two tools are called '{name}'. Rename one, or leave it out.")
-        if callable(tool):
-            tools[name] = tool
+        tools[name] = tool
     return tools
 
 
