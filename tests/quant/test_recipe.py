@@ -148,3 +148,9 @@ def test_fp8_weights_bring_their_activations_and_row_scales():
         assert fields == ["fp8", "row", "1d"]
     with pytest.raises(minite.InputError, match="weights=fp8 needs activations=fp8, got"):
         Recipe.resolve("fp8,activations=bf16")
+
+
+def test_fields_change_a_recipe_from_a_file(tmp_path):
+    (tmp_path / "Spared.yaml").write_text("keep_bf16: [layers.0]")
+    recipe = Recipe.resolve({"base": str(tmp_path / "Spared.yaml"), "kv_cache": "fp8"})
+    assert recipe == Recipe(kv_cache="fp8", keep_bf16=("layers.0",))

@@ -98,9 +98,10 @@ class Recipe:
         if isinstance(recipe, os.PathLike):
             return cls._read(Path(recipe))
         if isinstance(recipe, Mapping):
-            changes = _tidied(recipe)
-            start = cls.named(changes.pop("base")) if "base" in changes else base or cls()
-            return start.replace(**changes)
+            if isinstance(recipe.get("base"), str):
+                base = cls.resolve(recipe["base"])
+                recipe = {key: value for key, value in recipe.items() if key != "base"}
+            return cls._from_fields(recipe, base)
         if not isinstance(recipe, str):
             raise InputError(f"recipe must be a name, a YAML path or a mapping, got {recipe!r}")
         first, *edits = (part.strip() for part in recipe.split(","))
@@ -172,12 +173,19 @@ class Recipe:
         return ",".join(parts + [f"keep_bf16={pattern}" for pattern in self.keep_bf16])
 
     @classmethod
+    def _from_fields(cls, fields: Mapping[str, Any], base: Recipe | None) -> Recipe:
+        """Here `base` is a name, so that no file can lead to another."""
+        changes = _tidied(fields)
+        start = cls.named(changes.pop("base")) if "base" in changes else base or cls()
+        return start.replace(**changes)
+
+    @classmethod
     def _read(cls, path: Path) -> Recipe:
         fields = guess_types(read_yaml(path, "recipe"))
         if not isinstance(fields, dict):
             raise InputError(f"{path} must hold recipe fields, such as `kv_cache: fp8`")
         try:
-            return cls.resolve(fields)
+            return cls._from_fields(fields, None)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
