@@ -33,8 +33,14 @@ class Task:
     arms: tuple[Arm, ...]
 
 
-def _recipes(*names: str) -> list[Arm]:
-    return [Arm(name, name.removesuffix("-warm"), name.endswith("-warm")) for name in names]
+_RECIPES = (
+    Arm("bf16", "bf16"),
+    Arm("nvfp4-warm", "nvfp4", warm=True),
+    Arm("nvfp4-warm-dequantized", "nvfp4", True, ("recipe.backward=dequantized",)),
+    Arm("fp8", "fp8"),
+    Arm("w4a8-warm", "w4a8", warm=True),
+    Arm("nvfp4", "nvfp4"),
+)
 
 
 def _four_updates(rule: str) -> Arm:
@@ -53,11 +59,11 @@ GSM8K = Task(
     train=(
         *("model.path=HuggingFaceTB/SmolLM2-360M-Instruct", "reward=study.tasks:last_number"),
         *("steps=120", "rollout.prompts=32", "rollout.n=8", "rollout.max_new_tokens=224"),
-        *("rollout.temperature=0.8", "micro_batch_tokens=16384"),
+        "rollout.temperature=0.8",
     ),
-    warm_start=("warm_start.steps=1000",),
+    warm_start=("warm_start.steps=400", "warm_start.prompts=64", "warm_start.lr=5e-5"),
     rates=(1e-5, 2e-5),
-    arms=tuple(_recipes("bf16", "nvfp4-warm", "fp8", "w4a8-warm", "nvfp4")),
+    arms=_RECIPES,
 )
 DEMO = Task(
     name="demo",
@@ -66,7 +72,7 @@ DEMO = Task(
     warm_start=("warm_start.steps=100",),
     rates=(1e-5, 2e-5),
     arms=(
-        *_recipes("bf16", "nvfp4-warm", "fp8", "w4a8-warm", "nvfp4"),
+        *_RECIPES,
         *map(_four_updates, ("held", "ratio")),
         *map(_mismatched, ("none", "tis", "triage")),
     ),

@@ -121,6 +121,7 @@ def step(bench: Workbench, *sizes: int) -> Iterator[Row]:
     work = Step(bench, *sizes)
 
     def trial(recipe: str) -> Trial:
+        bench.tidy()  # On an 80 GB card a step has no room for what the last one left.
         run = work.prepare(recipe)
         run(True)
         bench.reset_peak_memory()
