@@ -60,6 +60,7 @@ def test_a_failing_size_keeps_the_others(monkeypatch):
         "gemm:3",
         "attention:2x70,2x70+1",
         "sampler:2x5+4,2x70",
+        "turns:2x3x9+4",
         "learner:2x16",
         "step:2x2x8+2-6",
         "triage:2x2x8+2-6",

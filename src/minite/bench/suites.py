@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from minite.bench import attention, gemm, layers, learning, sampling
+from minite.bench import attention, gemm, layers, learning, sampling, turns
 from minite.bench.rows import Row
 from minite.support.errors import InputError, suggest
 
@@ -37,6 +37,7 @@ SUITES = {
         "8x768,32x16384,8x256+1024,64x256+2048",
         "1x32+128,16x32+128",
     ),
+    "turns": Suite({"BATCHxTURNSxGIVEN+SAMPLED": turns.episodes}, "64x8x256+256", "4x4x32+16"),
     "learner": Suite({UPDATE_FORM: learning.update}, "8x2048,1x16384,1x20480", "8x128"),
     "step": Suite({STEP_FORM: learning.step}, "16x8x256+128-1024", "2x4x32+8-32"),
     "triage": Suite({STEP_FORM: learning.triage}, "1x16x128+512-3584", "1x12x4+16-64"),

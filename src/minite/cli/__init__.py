@@ -23,6 +23,7 @@ from minite.cli import (
     ptq,
     recipes,
     report,
+    serve,
     train,
 )
 from minite.support.terminal import command_with, printable
@@ -44,6 +45,7 @@ app.command()(report.report)
 app.command()(export.export)
 app.command()(export.verify)
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command("eval")(evaluate.evaluate)
 app.command()(ptq.sensitivity)
 app.command()(ptq.distill)

@@ -227,7 +227,7 @@ class Engine:
         """Syncs stale weights, follows the model to another device, and notes the free memory."""
         if self.model.packed() is not self._core.store:
             if self._handles:
-                raise InputError("the model moved to another device while requests were unfinished")
+                raise InputError("the model was moved or released while requests were unfinished")
             self._core = self._new_core()
         elif not self._is_open and not self._handles:
             self._core.clear()  # a closed engine takes up new weights here, and nowhere else

@@ -47,6 +47,19 @@ class Chat:
             )
         return self._with(text), self._openings[text]
 
+    def whole(self) -> list[int]:
+        """The prompt of a chat from outside, in which what users and tools wrote stays text."""
+        places = [i for i, m in enumerate(self._messages) if m["role"] in ("user", "tool")]
+
+        def render(texts: Sequence[str]) -> str:
+            given = dict(zip(places, texts, strict=True))
+            chat = [
+                m | {"content": given.get(i, m["content"])} for i, m in enumerate(self._messages)
+            ]
+            return self._render(chat, self._example.template_args)
+
+        return self._encode(render, [self._messages[i]["content"] for i in places])
+
     def between(self, last_token: int, messages: Messages) -> list[int]:
         """From the end of the model's turn to the start of its next."""
         if not self._prompts.uses_template:
