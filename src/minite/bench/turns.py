@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from minite.bench.rows import Row, compare
 from minite.bench.sampling import SPARE_CACHE_TOKENS
 from minite.bench.workbench import Workbench
-from minite.engine.engine import Engine
+from minite.engine.engine import Completion, Engine
 from minite.engine.sampler import Sampler
 from minite.support.clock import seconds_for
 from minite.support.errors import InputError
@@ -21,7 +22,10 @@ def episodes(bench: Workbench, batch: int, turns: int, given: int, sampled: int)
             f"episodes of {length} tokens do not fit the model's {bench.config.max_positions}"
         )
     scripts = bench.random_tokens(batch, turns * given)
-    sizes = {"max_batch": batch, "cache_tokens": batch * (length + SPARE_CACHE_TOKENS)}
+    sizes: dict[str, Any] = {
+        "max_batch": batch,
+        "cache_tokens": batch * (length + SPARE_CACHE_TOKENS),
+    }
 
     def play(answer: Callable[[list[list[int]]], list[list[int]]]) -> None:
         chats: list[list[int]] = [[] for _ in scripts]
@@ -35,7 +39,7 @@ def episodes(bench: Workbench, batch: int, turns: int, given: int, sampled: int)
 
         def answer(chats: list[list[int]]) -> list[list[int]]:
             ids = [engine.add(chat, max_new_tokens=sampled, ignore_eos=True) for chat in chats]
-            done = {}
+            done: dict[int, Completion] = {}
             while engine.busy:
                 done.update(engine.step())
             return [done[one].tokens for one in ids]

@@ -4,7 +4,8 @@ import asyncio
 import hmac
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import orjson
 import uvicorn
@@ -53,7 +54,8 @@ def create_server(
     )
 
 
-class _Endpoint(NamedTuple):
+@dataclass
+class _Endpoint:
     service: Service
     api_key: str | None
     handler: Handler
@@ -134,6 +136,7 @@ async def _events(first: Any, rest: AsyncIterator[Any]) -> AsyncIterator[bytes]:
     try:
         async for event in rest:
             yield b"data: %b\n\n" % orjson.dumps(event)
+            await asyncio.sleep(0)  # With events waiting, nothing else would notice a lost client.
     except ValueError as error:
         yield b"data: %b\n\n" % bytes(_error_response(error).body)
     yield b"data: [DONE]\n\n"

@@ -115,7 +115,8 @@ class Generation:
             "seed": secrets.randbits(63) if sampling.seed is None else sampling.seed,
             "stop_tokens": sampling.stop_token_ids + ([] if sampling.ignore_eos else ends),
         }
-        self.prompts, self.answers, asked = prompts, list[Answer](), []
+        self.prompts, self.answers = prompts, list[Answer]()
+        asked: list[dict[str, Any]] = []
         for index, prompt in enumerate(prompts):
             own = {"prompt": prompt, "max_new_tokens": _room(service, prompt, sampling.max_tokens)}
             for sample in range(sampling.n):
