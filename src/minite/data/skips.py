@@ -36,7 +36,7 @@ class Skips(list[Skip]):
         path, where, problem = self[0]
         count = f"{len(self):,} of {num_rows:,} rows"
         if len(self) > MAX_SKIPPED_SHARE * num_rows:
-            many = f"\n{count} are unusable, and only {MAX_SKIPPED_SHARE:.0%} may be skipped."
+            many = f" ({count} are unusable, and only {MAX_SKIPPED_SHARE:.0%} may be skipped.)"
             raise InputError(f"{path}, {where}: {problem}" + many * (num_rows > 1))
         lines = [f"{skip.where}: {skip.problem}" for skip in self[:_CAUSES_SHOWN]]
         if others := [skip.where for skip in self[_CAUSES_SHOWN:_ROWS_SHOWN]]:
