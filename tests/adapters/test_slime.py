@@ -22,9 +22,15 @@ def adapter(monkeypatch):
         rows = list(logits.split(response_lengths))
         return None, {"log_probs": rows, "entropy": rows}
 
+    def estimate(live, reference, kl_loss_type, importance_ratio):
+        kl = {"k1": live - reference, "k2": (live - reference) ** 2 / 2}[kl_loss_type]
+        return kl if importance_ratio is None else importance_ratio * kl
+
     mpu = SimpleNamespace(is_pipeline_last_stage=lambda: True, get_data_parallel_group=lambda: None)
     loss = SimpleNamespace(
-        get_log_probs_and_entropy=score, get_rollout_top_p_logprob_kwargs=lambda *_: {}
+        compute_approx_kl=estimate,
+        get_log_probs_and_entropy=score,
+        get_rollout_top_p_logprob_kwargs=lambda *_: {},
     )
     monkeypatch.setitem(sys.modules, "megatron.core", SimpleNamespace(mpu=mpu))
     monkeypatch.setitem(sys.modules, "slime.backends.megatron_utils.loss", loss)
@@ -81,6 +87,31 @@ def test_micro_batches_give_each_updates_loss_and_gradient(adapter, correction):
             rtol=1e-5,
             atol=1e-9,
         )
+
+
+@pytest.mark.parametrize(("weight", "unbiased"), [(0.0, False), (0.3, False), (0.3, True)])
+def test_the_kl_term_is_added_by_its_weight(adapter, weight, unbiased):
+    args = flags(use_kl_loss=True, kl_loss_coef=weight, kl_loss_type="k2", use_unbiased_kl=unbiased)
+    data = rollout_data()
+    adapter.prepare(args, 0, data | {"micro_batch_indices": MICRO_BATCHES, "num_microbatches": [5]})
+    old, mask = torch.cat(data["log_probs"]), torch.cat(data["loss_masks"])
+    live, reference = (old + 0.2 * torch.randn_like(old)).requires_grad_(), old - 0.5
+    with pytest.raises(minite.InputError, match="--ref-load"):
+        adapter.loss(args, data, live, torch.sum)
+    data["ref_log_probs"] = reference.split(LENGTHS)
+    total, metrics = adapter.loss(args, data, live, lambda values: (values * mask).sum())
+    kl = (mask * (live - reference) ** 2 / 2 * ((live - old).exp() if unbiased else 1)).sum()
+    expected = adapter.loss(flags(), data, live, torch.sum)[0] + weight * kl
+    torch.testing.assert_close((total, metrics["kl_loss"]), (expected, kl))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, live) for loss in (total, expected)))
+
+
+def test_a_flag_is_refused_as_soon_as_slime_loads_the_adapter(adapter, monkeypatch):
+    args = flags(use_opsm=True, custom_loss_function_path="minite.adapters.slime.loss")
+    started = SimpleNamespace(_GLOBAL_ARGS=args)
+    monkeypatch.setitem(sys.modules, "megatron.training.global_vars", started)
+    with pytest.raises(minite.InputError, match="--use-opsm"):
+        importlib.reload(adapter)
 
 
 @pytest.mark.parametrize(

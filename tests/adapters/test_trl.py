@@ -9,7 +9,7 @@ import minite
 trl = pytest.importorskip("trl")
 
 from datasets import Dataset  # noqa: E402
-from transformers import AutoModelForCausalLM, TrainerCallback  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback  # noqa: E402
 
 from minite.adapters.common import require_version  # noqa: E402
 from minite.adapters.trl import GRPOTrainer  # noqa: E402
@@ -23,7 +23,7 @@ def letters(completion_ids, **_):
 
 @pytest.fixture
 def make(tiny_chat, tmp_path):
-    def make(settings=None, **arguments):
+    def make(settings=None, folder=tiny_chat, kind=GRPOTrainer, **arguments):
         defaults = {
             "use_cpu": True,
             "bf16": False,
@@ -41,8 +41,9 @@ def make(tiny_chat, tmp_path):
         prompts = [[{"role": "user", "content": f"{i**3}+{i}="}] for i in range(16)]
         config = trl.GRPOConfig(str(tmp_path), **defaults | (settings or {}))
         data = Dataset.from_dict({"prompt": prompts})
-        model = AutoModelForCausalLM.from_pretrained(tiny_chat, dtype=torch.float32)
-        return GRPOTrainer(model, letters, config, data, **arguments)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(tiny_chat)
+        return kind(model, letters, config, data, processing_class=tokenizer, **arguments)
 
     return make
 
@@ -137,6 +138,25 @@ def test_zero_gap_holds_at_every_step(make):
     assert logged(trainer, "minite/gap_max_abs") == [0, 0, 0]
     assert not any(map(torch.equal, before, trainer.model.parameters()))
     assert trainer.evaluate(trainer.train_dataset.select(range(2)))["eval_minite/gap_max_abs"] == 0
+
+
+def test_the_routers_auxiliary_loss_is_trls_own(make, tiny_folder):
+    folder = tiny_folder("qwen3_moe", vocab_size=259, router_aux_loss_coef=0.5)
+
+    def figures(**arguments):
+        trainer = make({"max_steps": 1}, folder, **arguments)
+        trainer.train()
+        return [logged(trainer, name)[0] for name in ("loss", "aux_loss", "grad_norm")]
+
+    outside = {"rollout_func": mismatched_rollouts}
+    ours = figures(recipe="bf16", sampler=False, loss=minite.LossOptions("none"), **outside)
+    assert ours == pytest.approx(figures(kind=trl.GRPOTrainer, **outside), rel=1e-3)
+    assert figures()[1] == pytest.approx(ours[1], rel=0.2)  # in NVFP4, on other answers
+    with pytest.raises(minite.InputError, match=r"GRPOConfig\(router_aux_loss_coef=0.0\)"):
+        make({}, folder, zero_gap=True)
+    trainer = make({"max_steps": 1, "router_aux_loss_coef": 0.0}, folder, zero_gap=True)
+    trainer.train()
+    assert logged(trainer, "minite/gap_max_abs") == [0]
 
 
 @pytest.mark.parametrize(

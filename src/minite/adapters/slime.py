@@ -1,10 +1,11 @@
 """minite's losses for slime: two functions that its flags name. See docs/slime.md."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import fields
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ _VERSIONS = "minite's adapter works with THUDM/slime 0.3.1."
 try:
     from megatron.core import mpu
     from slime.backends.megatron_utils.loss import (
+        compute_approx_kl,
         get_log_probs_and_entropy,
         get_rollout_top_p_logprob_kwargs,
     )
@@ -88,13 +90,28 @@ def loss(
         normalizers=update.normalizers,
     )
     total = result.loss * update.tokens
-    return total, {
+    metrics = {}
+    if args.use_kl_loss:
+        kl = sum_of_sample_mean(_kl(args, batch, torch.cat(scores["log_probs"])))
+        metrics["kl_loss"] = kl.detach()
+        if args.kl_loss_coef:  # At 0 it is only logged, and may overflow.
+            total = total + args.kl_loss_coef * kl
+    return total, metrics | {
         "loss": total.detach(),
         "entropy_loss": sum_of_sample_mean(torch.cat(scores["entropy"])).detach(),
         "pg_clipfrac": result.clipped_tokens.float(),
         "gated_share": result.gated_tokens.float(),
         "gap_mean_abs": rollouts.gap().abs().sum(),
     }
+
+
+def _kl(args: Namespace, batch: dict[str, Any], live: Tensor) -> Tensor:
+    """slime's own estimate, for each token."""
+    if not batch.get("ref_log_probs"):
+        raise InputError("--use-kl-loss needs the reference model's log-probs: set --ref-load")
+    ratio = (live - torch.cat(batch["log_probs"])).exp() if args.use_unbiased_kl else None
+    reference = torch.cat(batch["ref_log_probs"])
+    return compute_approx_kl(live, reference, args.kl_loss_type, importance_ratio=ratio)
 
 
 def _options(args: Namespace) -> LossOptions:
@@ -104,7 +121,6 @@ def _options(args: Namespace) -> LossOptions:
             "--context-parallel-size above 1": args.context_parallel_size > 1,
             "--use-rollout-logprobs": args.use_rollout_logprobs,
             "--use-tis (see minite_loss)": args.use_tis,
-            "--use-kl-loss": args.use_kl_loss,
             "--use-opsm": args.use_opsm,
             "--entropy-coef": args.entropy_coef,
             "an --advantage-estimator other than grpo": args.advantage_estimator != "grpo",
@@ -129,3 +145,13 @@ def _rollouts(data: dict[str, Any], samples: list[int]) -> Rollouts:
     mask = padded("loss_masks")
     advantages = response_advantages(padded("advantages"), mask)
     return Rollouts(padded("log_probs"), padded("rollout_log_probs"), advantages, mask)
+
+
+def _check_flags_early() -> None:
+    """slime imports this as its actor starts, but calls it only after the first rollout."""
+    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    if getattr(args, "custom_loss_function_path", None) == f"{__name__}.loss":
+        _options(cast(Namespace, args))
+
+
+_check_flags_early()

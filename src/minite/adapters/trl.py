@@ -68,7 +68,6 @@ class GRPOTrainer(trl.GRPOTrainer):
                 "entropy_coef": args.entropy_coef or args.use_adaptive_entropy,
                 "top_entropy_quantile": args.top_entropy_quantile < 1,
                 "off_policy_mask_threshold": args.off_policy_mask_threshold is not None,
-                "router_aux_loss_coef": self.aux_loss_enabled,
                 "models with images": self._is_vlm,
                 "FSDP or DeepSpeed": self.is_fsdp_enabled or self.is_deepspeed_enabled,
             },
@@ -101,6 +100,12 @@ class GRPOTrainer(trl.GRPOTrainer):
             refuse(
                 "zero_gap", {"sampler=False": not self._own_sampler, "several processes": several}
             )
+            if self.aux_loss_enabled:
+                raise InputError(
+                    "zero_gap has no auxiliary loss for the routers, but router_aux_loss_coef is "
+                    f"{self.router_aux_loss_coef:g}, which TRL takes from the model's config "
+                    "unless told otherwise. Set GRPOConfig(router_aux_loss_coef=0.0)."
+                )
 
     def _twin(self) -> minite.Model:
         """A minite model whose masters are the parameters that TRL trains."""
@@ -179,11 +184,12 @@ class GRPOTrainer(trl.GRPOTrainer):
             torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1),
             inputs["completion_ids"].size(1),
             compute_entropy=True,
+            compute_aux_loss=self.aux_loss_enabled,
             sampling_mask=inputs.get("sampling_mask"),
         )
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        log_probs, entropy, _ = self._score(model, inputs)
+        log_probs, entropy, aux_loss = self._score(model, inputs)
         rollouts = _rollouts(inputs, log_probs.detach())
         result = minite.policy_loss(
             log_probs, *rollouts, options=self.loss_options, normalizers=self._normalizers
@@ -198,7 +204,16 @@ class GRPOTrainer(trl.GRPOTrainer):
             sums["minite/gap_mean_abs"] = gap.sum()
         self._record(sums, len(gap), gap.max() if len(gap) else gap.sum())
         # Gradients are averaged over the processes.
-        return result.loss * self.accelerator.num_processes
+        loss = result.loss * self.accelerator.num_processes
+        return loss + self._router_term(aux_loss) if self.aux_loss_enabled else loss
+
+    def _router_term(self, aux_loss: Tensor) -> Tensor:
+        """As in TRL, the mean over an update's micro-batches."""
+        training = self.model.training
+        mean = self.accelerator.gather(aux_loss.detach()).mean().item()
+        self._metrics["train" if training else "eval"]["aux_loss"].append(mean)
+        count = self.current_gradient_accumulation_steps if training else 1
+        return self.router_aux_loss_coef * aux_loss / count
 
     def _record(self, sums: dict[str, Tensor], tokens: int, largest_gap: Tensor) -> None:
         own = torch.stack([largest_gap, largest_gap.new_tensor(tokens), *sums.values()])
