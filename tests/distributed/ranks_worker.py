@@ -1,15 +1,18 @@
 """One rank of the checks in test_distributed.py, which compare it with a process on its own."""
 
+import os
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from minite import LossOptions, Model, ModelConfig, Sampler
-from minite.distributed.launch import join_ranks
+from minite.distributed import launch
 from minite.distributed.model import ShardedModel
 from minite.distributed.ranks import Ranks
+from minite.distributed.shards import Shard, even_borders, gather_rows, local
 from minite.model.divergence import Text
 from minite.optim import OptimOptions
 from minite.ptq.distillation import Distiller
@@ -169,8 +172,22 @@ def check_warm_start(config, ranks):
     assert (whole(ours) - theirs).abs().lt(2e-5).float().mean() > 0.95
 
 
+def share_one_device():
+    """NCCL refuses two ranks on one GPU. gloo takes them, but for DTensor's coalesced gather."""
+
+    def full_tensor(tensor):
+        shard = Shard(local(tensor), even_borders(len(tensor), ranks.size))
+        return gather_rows([shard], ranks, "test")[0]
+
+    os.environ["LOCAL_RANK"] = "0"
+    launch._BACKENDS["cuda"] = "cpu:gloo,cuda:gloo"
+    DTensor.full_tensor = full_tensor
+
+
 if __name__ == "__main__":
-    with join_ranks(sys.argv[1]) as ranks:
+    if "one-device" in sys.argv:
+        share_one_device()
+    with launch.join_ranks(sys.argv[1]) as ranks:
         check_checkpoints(ranks, Path(sys.argv[2]))
         for config in (DENSE, MOE):
             check_warm_start(config, ranks)
@@ -178,8 +195,7 @@ if __name__ == "__main__":
             check_gate(ranks, prompt_length)
         for config, recipe in CASES:
             print(f"rank {ranks.rank}: {config.family}, {recipe}", file=sys.stderr, flush=True)
-            # Without room, gradients are summed in every pass.
-            with patch(
-                "minite.distributed.model.has_spare_memory", return_value="2d" not in recipe
-            ):
+            # If only one rank has no room, all must sum their gradients in every pass.
+            has_room = "2d" not in recipe or not ranks.leads
+            with patch("minite.distributed.model.has_spare_memory", return_value=has_room):
                 check(config, recipe, ranks)

@@ -4,9 +4,11 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,11 +16,15 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from minite.distributed import hosts
+from minite.distributed.ranks import Ranks
 from minite.distributed.watchdog import Watchdog
 from minite.rollout.batches import Rollout
+from minite.support.errors import InputError
 from minite.training.balance import count_tokens, deal
 
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+WORKER = Path(__file__).with_name("ranks_worker.py")
 
 
 def run_ranks(count, *arguments):
@@ -48,10 +54,77 @@ def read_log(folder, name):
 
 
 def test_ranks_agree_with_one_process(device, tmp_path):
-    for count in [2, 3] if device == "cpu" else [1]:
-        worker = Path(__file__).with_name("ranks_worker.py")
-        statuses, errors = run_ranks(count, worker, device, tmp_path / str(count))
-        assert not any(statuses), "\n".join(errors)
+    count = 3 if device == "cpu" else 1
+    statuses, errors = run_ranks(count, WORKER, device, tmp_path)
+    assert not any(statuses), "\n".join(errors)
+
+
+def test_two_gloo_ranks_on_one_device_agree_with_one_process(device, tmp_path):
+    """On a GPU this runs the gathers and the gradient sums, which one rank would skip."""
+    statuses, errors = run_ranks(2, WORKER, device, tmp_path, "one-device")
+    assert not any(statuses), "\n".join(errors)
+
+
+def test_ranks_that_wait_for_each_other_are_stopped(monkeypatch):
+    monkeypatch.setenv("MINITE_STALL_SECONDS", "3")
+    script = (
+        "import torch\n"
+        "from minite.distributed.launch import join_ranks\n"
+        "with join_ranks('cpu') as ranks, ranks.together():\n"
+        "    torch.distributed.recv(torch.zeros(1), 1) if ranks.leads else ranks.wait()\n"
+    )
+    statuses, errors = run_ranks(2, "-c", script)
+    assert statuses == [1, 1], errors
+    assert all("no rank has made progress for 3 s" in error for error in errors), errors
+
+
+def test_a_rank_makes_progress_unless_it_stands_still_among_the_others():
+    ranks = Ranks(torch.device("cpu"))
+    with ranks.together():
+        assert [ranks.take_progress() for _ in range(2)] == [True, False]
+        with ranks.together():
+            pass
+        assert [ranks.take_progress() for _ in range(2)] == [True, False]
+    assert [ranks.take_progress() for _ in range(2)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("networks", "address", "interface", "is_refused"),
+    [
+        ("ab", "127.0.1.1", "", True),
+        ("ab", "::1", "", True),
+        ("ab", None, "", True),
+        ("ab", "127.0.1.1", "eth0", False),
+        ("ab", "192.0.2.2", "", False),
+        ("aa", "127.0.1.1", "", False),
+    ],
+)
+def test_a_host_name_that_means_loopback_is_refused(
+    monkeypatch, networks, address, interface, is_refused
+):
+    store, own = dist.HashStore(), threading.local()
+
+    def resolve(name, *_, **__):
+        if not (found := {"node0": "192.0.2.1", "node1": address}[name]):
+            raise socket.gaierror
+        return [(0, 0, 0, "", (found, 0))]
+
+    def join(rank):
+        own.rank = rank
+        try:
+            hosts.check_addresses(store, rank, 2)
+        except InputError as error:
+            return str(error)
+        return ""
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
+    monkeypatch.setattr(hosts, "_network", lambda: networks[own.rank])
+    monkeypatch.setattr(socket, "gethostname", lambda: f"node{own.rank}")
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(join, range(2))
+    assert first == second
+    assert ("name of node1 resolves" in first and "GLOO_SOCKET_IFNAME" in first) == is_refused
 
 
 # `minite train`, in which one rank fails as it starts to sample from a given position.

@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 
 from minite._native import resolve_device
+from minite.distributed.hosts import check_addresses
 from minite.distributed.ranks import Ranks
-from minite.distributed.watchdog import SILENCE_SECONDS, Watchdog
+from minite.distributed.watchdog import SILENCE_SECONDS, STALL_SECONDS, Watchdog
 from minite.model import Model
 from minite.support.errors import InputError
 
-# Ranks may wait for the longest answers of another. Finding dead ones is the watchdog's job.
+# Ranks may wait for the longest answers of another. Finding hangs is the watchdog's job.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 
 
 @contextmanager
@@ -27,19 +29,23 @@ def join_ranks(device: str) -> Iterator[Ranks]:
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         yield Ranks(resolve_device(device))
         return
-    own, silence = _own_device(device), _silence_seconds()
+    own = _own_device(device)
+    silence = _seconds("MINITE_SILENCE_SECONDS", SILENCE_SECONDS)
+    stall = _seconds("MINITE_STALL_SECONDS", STALL_SECONDS)
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun keeps its store when it restarts the ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     watched = dist.PrefixStore(f"minite/{attempt}/watchdog", store.clone())
+    check_addresses(dist.PrefixStore(f"minite/{attempt}/hosts", store), rank, size)
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo",
+        _BACKENDS[own.type],
         store=dist.PrefixStore(f"minite/{attempt}/group", store),
         rank=rank,
         world_size=size,
         timeout=_COLLECTIVE_TIMEOUT,
     )
-    ranks, watchdog = Ranks(own, joined=True), Watchdog(watched, rank, size, silence)
+    ranks = Ranks(own, joined=True)
+    watchdog = Watchdog(watched, rank, size, silence, stall, ranks.take_progress)
     try:
         yield ranks
         ranks.wait()
@@ -76,14 +82,14 @@ def _own_device(device: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _silence_seconds() -> float:
-    text = os.environ.get("MINITE_SILENCE_SECONDS", str(SILENCE_SECONDS))
+def _seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, str(default))
     try:
         if float(text) >= 3:
             return float(text)
     except ValueError:
         pass
-    raise InputError(f"MINITE_SILENCE_SECONDS must be a number from 3 up, got '{text}'")
+    raise InputError(f"{variable} must be a number from 3 up, got '{text}'")
 
 
 def model_class(ranks: Ranks) -> type[Model]:

@@ -56,13 +56,13 @@ class ShardedModel(Model):
                 pass
 
     def expect_more_passes(self, more: bool) -> None:
-        """A device with room for the whole model sums gradients only in an update's last pass."""
+        """Ranks that all have room for the whole model sum gradients in the last pass alone."""
         root: Any = self
         root.set_requires_gradient_sync(not (more and self._holds_whole_gradients))
 
     @cached_property
     def _holds_whole_gradients(self) -> bool:
-        return has_spare_memory(self.config, self.device, 1)
+        return all(self.ranks.gather(has_spare_memory(self.config, self.device, 1)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
         run = partial(super().forward, *args, **kwargs)
@@ -102,4 +102,5 @@ class ShardedModel(Model):
         store, tables = self._store_on(self.device), self.rounding
         for index, block in enumerate(self._blocks):
             masters = dict(zip(block, fetch(self, list(block)), strict=True))
-            sync_block(store, index, masters, tables, self.ranks)
+            with self.ranks.together():
+                sync_block(store, index, masters, tables, self.ranks)

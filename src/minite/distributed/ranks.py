@@ -4,7 +4,8 @@ import io
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +35,8 @@ class Ranks:
         self.traffic: Counter[str] = Counter()
         """Bytes by purpose. A collective counts as the size of the whole that it assembles."""
         self._idle_seconds = 0.0
+        self._depth = 0
+        self._has_moved = False
 
     @property
     def leads(self) -> bool:
@@ -45,14 +48,32 @@ class Ranks:
             len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size
         ]
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work that may wait for other ranks, on the host or in the GPU's queue.
+
+        Entering or leaving such a block, also inside another, is all that counts as progress there.
+        """
+        self._depth, self._has_moved = self._depth + 1, True
+        try:
+            yield
+        finally:
+            self._depth, self._has_moved = self._depth - 1, True
+
+    def take_progress(self) -> bool:
+        """Whether this rank is at work of its own, or has moved on since the last call."""
+        has_moved, self._has_moved = self._has_moved, False
+        return has_moved or not self._depth
+
     def wait(self) -> None:
         """Returns once all ranks are here. The wait counts as idle time."""
         if self.size == 1:
             return
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        start = time.perf_counter()
-        dist.all_reduce(torch.zeros(1))
+        with self.together():
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            start = time.perf_counter()
+            dist.all_reduce(torch.zeros(1))
         self._idle_seconds += time.perf_counter() - start
 
     def gather(self, item: Item) -> list[Item]:
@@ -63,7 +84,8 @@ class Ranks:
         payload = io.BytesIO()
         _Pickler(payload).dump(item)
         payloads: list[Any] = [None] * self.size
-        dist.all_gather_object(payloads, payload.getvalue())
+        with self.together():
+            dist.all_gather_object(payloads, payload.getvalue())
         self.traffic["objects"] += sum(map(len, payloads))
         return [pickle.loads(each) for each in payloads]
 

@@ -92,7 +92,8 @@ def gather_rows(shards: Sequence[Shard], ranks: Ranks, purpose: str) -> list[Ten
             pieces.append(shard.rows.new_empty(room - shard.rows.nbytes, dtype=torch.uint8))
     outgoing = torch.cat(pieces)
     gathered = outgoing.new_empty(ranks.size, sum(rooms))
-    dist.all_gather_into_tensor(gathered.view(-1), outgoing)
+    with ranks.together():
+        dist.all_gather_into_tensor(gathered.view(-1), outgoing)
     ranks.traffic[purpose] += gathered.numel()
 
     wholes = []

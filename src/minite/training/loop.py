@@ -48,7 +48,7 @@ def train(config: TrainConfig) -> dict[str, Any]:
 def _step(run: Run, signals: StopSignals) -> None:
     with _sampling(run, signals):
         experience = run.collector.collect(run.progress.position, run.progress.step)
-    with _fitting("the update", _TO_FIT_UPDATE), _seeded(run):
+    with _fitting("the update", _TO_FIT_UPDATE), _seeded(run), run.ranks.together():
         metrics = run.learner.update(experience.rollouts, run.journal.monitor.tail_threshold)
         metrics |= run.models.sync()
     run.progress.step += 1

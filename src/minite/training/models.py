@@ -33,7 +33,7 @@ class Models:
     ) -> None:
         recipe, sampler_recipe = config.recipes()
         options = config.rollout
-        if ranks.device.type == "cuda" and ranks.leads:
+        if ranks.device.type == "cuda":
             _warn_if_too_large(config, path, ranks)
         source: dict[str, Any] = {"recipe": recipe, "device": ranks.device}
         self.policy = model_class(ranks).from_pretrained(path, masters=True, **source)
@@ -92,7 +92,9 @@ def _warn_if_not_exportable(model: Model) -> None:
 
 
 def _warn_if_too_large(config: TrainConfig, path: str | Path, ranks: Ranks) -> None:
-    memory = torch.cuda.get_device_properties(ranks.device).total_memory
+    memory = min(ranks.gather(torch.cuda.get_device_properties(ranks.device).total_memory))
+    if not ranks.leads:
+        return
     sizes = files.read_config(files.find_folder(path, weights=False))
     if shortfall := make_plan(config, sizes, memory, ranks.size, ranks.joined).shortfall(memory):
         print(f"warning: {shortfall}", file=sys.stderr)

@@ -54,7 +54,8 @@ class Passes:
     @torch.no_grad()
     def set_old_log_probs(self, batches: Sequence[MicroBatch]) -> None:
         for batch in batches:
-            batch.old_log_probs = self.forward(batch).log_probs
+            with self.ranks.together():  # Many in a row must not look like a hang.
+                batch.old_log_probs = self.forward(batch).log_probs
 
     def expect(self, num_rounds: int) -> None:
         """Says how many backward passes come before the optimiser's next step."""
