@@ -43,7 +43,7 @@ set_platform(CpuPlatform())
 from transformers import AutoModelForCausalLM  # noqa: E402
 from verl.trainer.config import CheckpointConfig  # noqa: E402
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask  # noqa: E402
-from verl.utils import tensordict_utils  # noqa: E402
+from verl.utils import fsdp_utils, tensordict_utils  # noqa: E402
 from verl.workers import config as configs  # noqa: E402
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead  # noqa: E402
 from verl.workers.utils.losses import ppo_loss  # noqa: E402
@@ -201,6 +201,29 @@ def test_the_actor_trains_nvfp4_layers_and_repacks_them_after_a_step(tiny_chat, 
         losses.append(total.item())
     assert isinstance(engine.module.model.layers[0].mlp.up_proj, minite.nn.Linear)
     assert abs(losses[1] - losses[0]) > 0.03
+
+
+def test_the_layers_follow_weights_that_are_swapped_without_a_step(tiny_chat, monkeypatch):
+    """As `separate_async` does, to score with the weights that the sampler had."""
+    monkeypatch.setenv("MINITE_RECIPE", "nvfp4")
+    update, engine = Update(tiny_chat), make_engine(tiny_chat, mixed_precision=None)
+
+    def loss():
+        with engine.eval_mode():
+            return engine.infer_batch(update.data(), make_loss("minite_none"))["loss"]
+
+    def save():
+        shards, spec = fsdp_utils.fsdp2_sharded_save_to_cpu(engine.module)
+        return {name: (rows.clone(), own) for name, (rows, own) in shards.items()}, spec
+
+    versions = [(save(), loss())]
+    with engine.train_mode():
+        engine.train_batch(update.data(), make_loss("minite_none"))
+    versions.append((save(), loss()))
+    assert versions[0][1] != versions[1][1]
+    for weights, expected in versions:
+        fsdp_utils.fsdp2_sharded_load_from_cpu(engine.module, *weights)
+        assert loss() == expected
 
 
 def test_analyze_reads_the_dump(tiny_chat, tmp_path, monkeypatch, cli):

@@ -23,6 +23,7 @@ from minite.adapters.common import (
     with_clip,
 )
 from minite.objective import LossOptions
+from minite.quant.staleness import expire
 from minite.support.errors import InputError
 
 require_version("verl", "0.9")
@@ -154,6 +155,8 @@ class Engine(FSDPEngineWithLMHead):
     def forward_backward_batch(
         self, data: Any, loss_function: Callable[..., Any], forward_only: bool = False
     ) -> Any:
+        # verl's asynchronous trainers swap the shards in place, which FSDP2 hides from the layers.
+        expire(self.module)
         token = _update.set(_Update(data, self.get_data_parallel_group()))
         try:
             return super().forward_backward_batch(data, loss_function, forward_only)

@@ -94,6 +94,13 @@ def sync(model: nn.Module) -> None:
             module.sync()
 
 
+def expire(model: nn.Module) -> None:
+    """Has each packed weight repacked on its next use. Unlike `sync`, it gathers nothing."""
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            module._packed_from = None
+
+
 def sharded_steps() -> int:
     """How many optimiser steps have changed sharded parameters."""
     return _sharded_steps
