@@ -121,9 +121,10 @@ def rms_norm(x, gain, epsilon):
     return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
 
 
-def swiglu(gate_up):
+def swiglu(gate_up, gelu=False):
     gate, up = gate_up.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
+    functional = torch.nn.functional
+    return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
 
 
 def rope_table(positions, dim, device):

@@ -190,6 +190,9 @@ def _random_weights(config):
         if bias:
             add(name.replace("weight", "bias"), shape[0])
 
+    gemma = family == "gemma3_text"
+    gain = 0.0 if gemma else 1.0
+    norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] * gemma)]
     add("model.embed_tokens.weight", config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
@@ -197,8 +200,8 @@ def _random_weights(config):
         for name, rows in (("q", queries), ("k", keys), ("v", keys)):
             path = f"{layer}.self_attn.{name}"
             add(f"{path}_proj.weight", rows, hidden, bias=biased or family == "qwen2")
-            if family.startswith("qwen3") and name != "v":
-                add(f"{path}_norm.weight", head_dim, mean=1.0)
+            if family.startswith(("qwen3", "gemma3")) and name != "v":
+                add(f"{path}_norm.weight", head_dim, mean=gain)
         add(f"{layer}.self_attn.o_proj.weight", hidden, queries, bias=biased)
         wide, biased = config["intermediate_size"], config.get("mlp_bias", False)
         mlps = [f"{layer}.mlp"]
@@ -214,9 +217,9 @@ def _random_weights(config):
             add(f"{mlp}.gate_proj.weight", wide, hidden, bias=biased)
             add(f"{mlp}.up_proj.weight", wide, hidden, bias=biased)
             add(f"{mlp}.down_proj.weight", hidden, wide, bias=biased)
-        add(f"{layer}.input_layernorm.weight", hidden, mean=1.0)
-        add(f"{layer}.post_attention_layernorm.weight", hidden, mean=1.0)
-    add("model.norm.weight", hidden, mean=1.0)
+        for norm in norms:
+            add(f"{layer}.{norm}_layernorm.weight", hidden, mean=gain)
+    add("model.norm.weight", hidden, mean=gain)
     if not config.get("tie_word_embeddings"):
         add("lm_head.weight", config["vocab_size"], hidden)
     return weights

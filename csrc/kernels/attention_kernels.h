@@ -2,7 +2,8 @@
 //
 // The contract behind zero gap: decode() gives a token the bits that rotate() and attend() give it.
 // Keys are cut into tiles and chunks by their position in their own sequence; each chunk starts a
-// fresh softmax, and chunks merge in order.
+// fresh softmax, and chunks merge in order. A window hides keys but moves no tile or chunk, and
+// one that it hides wholly changes no bit, whether a kernel skips it or not.
 #pragma once
 
 #include "format/kv.h"
@@ -17,7 +18,14 @@ struct AttentionShape {
   int kv_heads = 0;
   int head_dim = 0;
   KvFormat kv_format = KvFormat::kBf16;
+  int window = 0;  // a query sees this many keys, its own among them; 0: all before it
 };
+
+// The position of the first key that a query sees.
+template <typename Int>
+MINITE_INLINE Int first_visible(int window, Int position) {
+  return window > 0 && position >= window ? position + 1 - window : 0;
+}
 
 // The fused q/k/v projection and what turns it into queries and keys: an optional RMS norm for each
 // head, then RoPE on the pairs (i, i + head_dim / 2), all in FP32 and rounded once to BF16. Keys
@@ -63,7 +71,8 @@ struct AttendArgs {
 };
 
 // One new token for each row: writes its key and value to the cache, then attends to positions
-// [0, position]. A row with a negative position is idle: it touches no page and its output is zero.
+// [first_visible(), position]. The page table covers those before a window too. A row with a
+// negative position is idle: it touches no page and its output is zero.
 //
 // On a GPU it reads positions, the page table and earlier tokens while the kernels before it still
 // run. A launch that does not overlap, such as embed(), must come between their last write and it.

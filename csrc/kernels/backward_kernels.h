@@ -27,6 +27,7 @@ struct SwiGluBackwardArgs {
   const Bf16* grad_values = nullptr;  // [rows, k]
   Bf16* grad_gate_up = nullptr;       // may be gate_up
   float* amax = nullptr;              // optional [1], raised to the amax of grad_gate_up
+  bool gelu = false;                  // the step was RowOp::kGeGlu
 };
 
 struct RotateBackwardArgs {

@@ -35,7 +35,17 @@ enum class RowOp : uint8_t {
   kCopy,    // values = x
   kNorm,    // sum = bf16(x + addend); values = sum * gain * rsqrt(mean(sum^2) + epsilon)
   kSwiGlu,  // x is [rows, 2k], gate then up; values = silu(gate) * up
+  kGeGlu,   // the same, with gelu(gate)
 };
+
+constexpr bool is_gated(RowOp op) { return op == RowOp::kSwiGlu || op == RowOp::kGeGlu; }
+
+// GELU in its tanh form is x * sigmoid(gelu_logit(x)), as SiLU is x * sigmoid(x).
+inline constexpr float kGeluLinear = 1.59576912F;  // sqrt(8 / pi)
+inline constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+
+MINITE_INLINE float gelu_logit(float x) { return x * (kGeluLinear + kGeluCubic * (x * x)); }
+MINITE_INLINE float gelu_logit_slope(float x) { return kGeluLinear + 3 * kGeluCubic * (x * x); }
 
 // Runs a RowOp and quantises its BF16 result in the same pass.
 struct PrepareArgs {

@@ -33,14 +33,19 @@ DecoderConfig read_config(const Settings& model, const std::vector<Settings>& la
       .final_epsilon = static_cast<float>(model.at("epsilon")),
       .tied = model.at("tied") != 0,
       .router = {size("num_experts", 0), size("top_k", 0), model.at("normalize_top_k") != 0},
-      .expert_intermediate = size("expert_size", 0)};
+      .expert_intermediate = size("expert_size", 0),
+      .embedding_scale = static_cast<float>(model.at("embedding_scale")),
+      .offset_gains = model.at("offset_gains") != 0};
   for (const Settings& layer : layers) {
     config.layers.push_back({.epsilon = static_cast<float>(layer.at("epsilon")),
                              .qk_norm = layer.at("qk_norm") != 0,
                              .qkv_bias = layer.at("qkv_bias") != 0,
                              .out_bias = layer.at("out_bias") != 0,
                              .mlp_bias = layer.at("mlp_bias") != 0,
-                             .sparse = layer.at("sparse") != 0});
+                             .sparse = layer.at("sparse") != 0,
+                             .window = static_cast<int>(layer.at("window")),
+                             .gate = layer.at("gelu") != 0 ? RowOp::kGeGlu : RowOp::kSwiGlu,
+                             .post_norms = layer.at("post_norms") != 0});
   }
   return config;
 }

@@ -17,6 +17,14 @@ struct LayerConfig {
   bool out_bias = false;
   bool mlp_bias = false;
   bool sparse = false;  // its MLP is a mixture of experts
+  int window = 0;       // see AttentionShape
+  RowOp gate = RowOp::kSwiGlu;
+  bool post_norms = false;  // the outputs of attention and of the MLP are normalised too
+
+  // In a checkpoint and in a trace, the name of the norm in front of the MLP.
+  [[nodiscard]] const char* mlp_norm() const {
+    return post_norms ? "pre_feedforward_layernorm" : "post_attention_layernorm";
+  }
 };
 
 struct DecoderConfig {
@@ -30,7 +38,14 @@ struct DecoderConfig {
   bool tied = false;
   RouterShape router{};
   int64_t expert_intermediate = 0;
+  float embedding_scale = 1;
+  bool offset_gains = false;  // a norm's gain is 1 + its weight
 
+  [[nodiscard]] AttentionShape attention_of(const LayerConfig& layer) const {
+    AttentionShape shape = attention;
+    shape.window = layer.window;
+    return shape;
+  }
   [[nodiscard]] int64_t num_layers() const { return std::ssize(layers); }
   [[nodiscard]] int64_t num_sparse() const {
     return std::ranges::count(layers, true, &LayerConfig::sparse);
@@ -44,12 +59,14 @@ struct AttentionBlock {
   at::Tensor q_gain;  // with QK-norm
   at::Tensor k_gain;
   Linear out;
+  at::Tensor post_gain;  // with post-norms
 };
 
 struct MlpBlock {
   at::Tensor gain;
   Linear gate_up;
   Linear down;
+  at::Tensor post_gain;  // with post-norms
   // In a mixture of experts, gate_up and down hold all the experts.
   Linear router;              // BF16
   int64_t sparse_index = -1;  // its place among the sparse layers

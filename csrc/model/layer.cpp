@@ -24,7 +24,7 @@ class Projector {
   at::Tensor experts(const RowInput& input, const at::Tensor& replayed, LayerResult& result) {
     const MlpBlock& mlp = layer_.mlp;
     LayerSteps& steps = result.steps;
-    Prepared tokens = prepare(mlp.gate_up, input, "post_attention_layernorm", true);
+    Prepared tokens = prepare(mlp.gate_up, input, layer_.config.mlp_norm(), true);
     steps.router_logits = multiply(mlp.router, {.rows = tokens.rows, .data = tokens.values});
     const auto choose = [&](const at::Tensor& given) {
       return route(decoder_.engine, decoder_.config.router, steps.router_logits, given);
@@ -38,14 +38,14 @@ class Projector {
     by_token_ = steps.routing.rows;
     steps.gate_up = finish(mlp.gate_up, tokens, "mlp.experts.gate_up_proj", steps.mlp_input);
     Prepared gated =
-        prepare(mlp.down, {.op = RowOp::kSwiGlu, .x = steps.gate_up}, "mlp.experts.swiglu");
+        prepare(mlp.down, {.op = layer_.config.gate, .x = steps.gate_up}, "mlp.experts.swiglu");
     gated.groups.offsets = tokens.groups.offsets;
     return finish(mlp.down, gated, "mlp.experts.down_proj", steps.mlp_output);
   }
 
   QkvInput qkv(const Hidden& input, const at::Tensor& positions, Prepared& kept) const {
     const AttentionBlock& block = layer_.attention;
-    return {.shape = decoder_.config.attention,
+    return {.shape = decoder_.config.attention_of(layer_.config),
             .qkv = (*this)(block.qkv, normed(input, block.gain, layer_.config.epsilon),
                            "input_layernorm", "self_attn.qkv_proj", kept),
             .positions = positions,
@@ -53,6 +53,17 @@ class Projector {
             .q_gain = block.q_gain,
             .k_gain = block.k_gain,
             .epsilon = layer_.config.epsilon};
+  }
+
+  // What a block adds to the residual stream: `branch`, through its post-norm if it has one.
+  at::Tensor addend(const at::Tensor& branch, const at::Tensor& gain, const char* name,
+                    at::Tensor& kept) const {
+    if (!gain.defined()) return branch;
+    if (keep_) kept = branch;
+    const RowInput input = normed({.x = branch}, gain, layer_.config.epsilon);
+    at::Tensor values = prepare_rows(decoder_.engine, {}, input, {}, true).values;
+    decoder_.record(layer_.name, name, values);
+    return values;
   }
 
  private:
@@ -94,6 +105,7 @@ Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::
   decoder.record("", "tokens", tokens);
   decoder.record("", "positions", positions);
   Hidden hidden{.x = embed(decoder.engine, decoder.embeddings, tokens)};
+  if (decoder.config.embedding_scale != 1) hidden.x.mul_(decoder.config.embedding_scale);
   decoder.record("", "model.embed_tokens", hidden.x);
   return hidden;
 }
@@ -106,29 +118,34 @@ LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& 
   LayerSteps& steps = result.steps;
   steps.qkv = project.qkv(input, positions, steps.attention_input);
   result.input = steps.attention_input.sum;
-  const at::Tensor attended =
-      project(layer.attention.out, {.x = attend(steps.qkv).flatten(1)}, "self_attn.attention",
-              "self_attn.o_proj", steps.attention_output);
+  at::Tensor attended = project(layer.attention.out, {.x = attend(steps.qkv).flatten(1)},
+                                "self_attn.attention", "self_attn.o_proj", steps.attention_output);
+  attended = project.addend(attended, layer.attention.post_gain, "post_attention_layernorm",
+                            steps.attention_branch);
 
   const MlpBlock& mlp = layer.mlp;
   const RowInput mlp_input = normed({result.input, attended}, mlp.gain, layer.config.epsilon);
+  // The backward pass needs the MLP's output only for a post-norm.
+  const bool stops_early = keep == Keep::kStepsOnly && !layer.config.post_norms;
   if (mlp.sparse()) {
     steps.expert_outputs = project.experts(mlp_input, replayed, result);
-    if (keep == Keep::kStepsOnly) return result;
+    if (stops_early) return result;
     result.output.addend =
         combine(decoder.engine, steps.expert_outputs, steps.routing.rows, steps.routing.weights);
     decoder.record(layer.name, "mlp.experts", result.output.addend);
   } else {
-    steps.gate_up = project(mlp.gate_up, mlp_input, "post_attention_layernorm", "mlp.gate_up_proj",
+    steps.gate_up = project(mlp.gate_up, mlp_input, layer.config.mlp_norm(), "mlp.gate_up_proj",
                             steps.mlp_input);
-    const RowInput gated{.op = RowOp::kSwiGlu, .x = steps.gate_up};
-    if (keep == Keep::kStepsOnly) {
+    const RowInput gated{.op = layer.config.gate, .x = steps.gate_up};
+    if (stops_early && gated.op == RowOp::kSwiGlu) {
       steps.mlp_output.gate_up = steps.gate_up;
       return result;
     }
     result.output.addend =
         project(mlp.down, gated, "mlp.swiglu", "mlp.down_proj", steps.mlp_output);
   }
+  result.output.addend = project.addend(result.output.addend, mlp.post_gain,
+                                        "post_feedforward_layernorm", steps.mlp_branch);
   result.output.x = steps.mlp_input.sum;
   // These are small, and spare an FP8 backward pass a search for the amax of the widest input.
   if (keep == Keep::kInput) steps = {.mlp_output = {.multipliers = steps.mlp_output.multipliers}};

@@ -26,6 +26,9 @@ struct LayerSteps {
   Prepared mlp_input{};
   at::Tensor gate_up{};
   Prepared mlp_output{};
+  // With post-norms, what they normalise:
+  at::Tensor attention_branch{};
+  at::Tensor mlp_branch{};
   // In a mixture of experts:
   at::Tensor router_logits{};
   Routing routing{};

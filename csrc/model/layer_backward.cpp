@@ -19,6 +19,14 @@ at::Tensor residual_backward(const Decoder& decoder, const Layer& layer, const a
                                         .grad_gain = gradients.buffer_for(gain)});
 }
 
+// From the gradient of the residual stream to that of a block's own output.
+at::Tensor branch_backward(const Decoder& decoder, const Layer& layer, const at::Tensor& post_gain,
+                           at::Tensor& branch, const at::Tensor& grad, BlockGradients& gradients) {
+  if (!post_gain.defined()) return grad;
+  return residual_backward(decoder, layer, post_gain, {.sum = std::exchange(branch, {})}, grad, {},
+                           gradients);
+}
+
 // Where the kernel that makes a layer's output gradient leaves its amax, if the layer needs it.
 at::Tensor amax_for(const Linear& linear) {
   return linear.policy.backward == BackwardMode::kFp8
@@ -38,7 +46,8 @@ at::Tensor gated_backward(const Decoder& decoder, const Layer& layer, LayerSteps
                    grad.index_select(0, steps.routing.rows.flatten()));
   }
   const at::Tensor amax = amax_for(mlp.gate_up);
-  grad = swiglu_backward(decoder.engine, std::exchange(steps.gate_up, {}), grad, amax);
+  grad = swiglu_backward(decoder.engine, layer.config.gate, std::exchange(steps.gate_up, {}), grad,
+                         amax);
   return gradients.through(mlp.gate_up, steps.mlp_input, grad, amax);
 }
 
@@ -59,10 +68,11 @@ at::Tensor experts_backward(const Decoder& decoder, const Layer& layer, LayerSte
 at::Tensor mlp_backward(const Decoder& decoder, const Layer& layer, LayerSteps& steps,
                         const at::Tensor& grad_output, BlockGradients& gradients) {
   const MlpBlock& mlp = layer.mlp;
-  const at::Tensor grad = mlp.sparse()
-                              ? experts_backward(decoder, layer, steps, grad_output, gradients)
-                              : gated_backward(decoder, layer, steps, grad_output, {}, gradients);
-  decoder.record(layer.name, "post_attention_layernorm.gradient", grad);
+  at::Tensor grad =
+      branch_backward(decoder, layer, mlp.post_gain, steps.mlp_branch, grad_output, gradients);
+  grad = mlp.sparse() ? experts_backward(decoder, layer, steps, grad, gradients)
+                      : gated_backward(decoder, layer, steps, grad, {}, gradients);
+  decoder.record(layer.name + layer.config.mlp_norm(), ".gradient", grad);
   return residual_backward(decoder, layer, mlp.gain, std::exchange(steps.mlp_input, {}), grad,
                            grad_output, gradients);
 }
@@ -75,11 +85,14 @@ at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
   const at::Tensor grad_residual =
       mlp_backward(decoder, layer, saved.steps, grad_output, gradients);
   const AttentionBlock& block = layer.attention;
-  at::Tensor grad = gradients.through(block.out, saved.steps.attention_output, grad_residual);
+  at::Tensor grad = branch_backward(decoder, layer, block.post_gain, saved.steps.attention_branch,
+                                    grad_residual, gradients);
+  grad = gradients.through(block.out, saved.steps.attention_output, grad);
   decoder.record(layer.name, "self_attn.attention.gradient", grad);
   grad = rotate_backward(
       decoder.engine, saved.steps.qkv,
-      sequences.backward({saved.heads, saved.attended, grad.view_as(saved.attended.out)}),
+      sequences.backward({saved.heads, saved.attended, grad.view_as(saved.attended.out)},
+                         layer.config.window),
       gradients.buffer_for(block.q_gain), gradients.buffer_for(block.k_gain));
   grad = gradients.through(block.qkv, saved.steps.attention_input, grad);
   decoder.record(layer.name, "input_layernorm.gradient", grad);

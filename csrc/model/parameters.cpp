@@ -12,7 +12,8 @@ struct Part {
 
 class Builder {
  public:
-  explicit Builder(const Recipe& recipe) : recipe_(recipe), unused_(recipe.patterns()) {}
+  Builder(const Recipe& recipe, bool offset_gains)
+      : recipe_(recipe), offset_gains_(offset_gains), unused_(recipe.patterns()) {}
 
   void start_block() { blocks_.emplace_back(); }
   void add(Slot slot) { blocks_.back().push_back(std::move(slot)); }
@@ -20,6 +21,11 @@ class Builder {
   void add_tensor(at::Tensor& tensor, const std::string& name, const std::vector<int64_t>& shape) {
     use_patterns(name);
     add({.parts = {{name + ".weight", shape}}, .tensor = &tensor});
+  }
+
+  void add_gain(at::Tensor& gain, const std::string& name, int64_t width) {
+    add_tensor(gain, name, {width});
+    blocks_.back().back().offset = offset_gains_;
   }
 
   void add_linear(Linear& linear, const std::vector<Part>& parts, int64_t k, bool has_bias) {
@@ -63,29 +69,39 @@ class Builder {
 
  private:
   const Recipe& recipe_;
+  bool offset_gains_;
   std::vector<std::string> unused_;
   std::vector<Block> blocks_;
 };
 
-void add_layer(Builder& builder, const DecoderConfig& config, Layer& layer) {
+void add_attention(Builder& builder, const DecoderConfig& config, Layer& layer) {
   const int64_t dim = config.attention.head_dim;
   const int64_t queries = config.attention.heads * dim;
   const int64_t keys = config.attention.kv_heads * dim;
   const std::string attention = layer.name + "self_attn.";
-  const std::string mlp = layer.name + "mlp.";
-  builder.start_block();
-  builder.add_tensor(layer.attention.gain, layer.name + "input_layernorm", {config.hidden});
+  builder.add_gain(layer.attention.gain, layer.name + "input_layernorm", config.hidden);
   builder.add_linear(
       layer.attention.qkv,
       {{attention + "q_proj", queries}, {attention + "k_proj", keys}, {attention + "v_proj", keys}},
       config.hidden, layer.config.qkv_bias);
   if (layer.config.qk_norm) {
-    builder.add_tensor(layer.attention.q_gain, attention + "q_norm", {dim});
-    builder.add_tensor(layer.attention.k_gain, attention + "k_norm", {dim});
+    builder.add_gain(layer.attention.q_gain, attention + "q_norm", dim);
+    builder.add_gain(layer.attention.k_gain, attention + "k_norm", dim);
   }
   builder.add_linear(layer.attention.out, {{attention + "o_proj", config.hidden}}, queries,
                      layer.config.out_bias);
-  builder.add_tensor(layer.mlp.gain, layer.name + "post_attention_layernorm", {config.hidden});
+  if (layer.config.post_norms) {
+    builder.add_gain(layer.attention.post_gain, layer.name + "post_attention_layernorm",
+                     config.hidden);
+  }
+}
+
+void add_mlp(Builder& builder, const DecoderConfig& config, Layer& layer) {
+  const std::string mlp = layer.name + "mlp.";
+  builder.add_gain(layer.mlp.gain, layer.name + layer.config.mlp_norm(), config.hidden);
+  if (layer.config.post_norms) {
+    builder.add_gain(layer.mlp.post_gain, layer.name + "post_feedforward_layernorm", config.hidden);
+  }
   if (layer.mlp.sparse()) {
     check_router_shape(config.router);
     const int64_t experts = config.router.num_experts;
@@ -143,7 +159,7 @@ std::vector<int64_t> Slot::shape() const {
 
 std::vector<Block> lay_out_weights(Decoder& decoder, const Recipe& recipe) {
   const DecoderConfig& config = decoder.config;
-  Builder builder(recipe);
+  Builder builder(recipe, config.offset_gains);
   const std::string embeddings = "model.embed_tokens";
   builder.start_block();
   builder.add_tensor(decoder.embeddings, embeddings, {config.vocab, config.hidden});
@@ -155,11 +171,13 @@ std::vector<Block> lay_out_weights(Decoder& decoder, const Recipe& recipe) {
     layer.name = "model.layers." + std::to_string(i) + ".";
     layer.config = config.layers[i];
     if (layer.config.sparse) layer.mlp.sparse_index = num_sparse++;
-    add_layer(builder, config, layer);
+    builder.start_block();
+    add_attention(builder, config, layer);
+    add_mlp(builder, config, layer);
   }
 
   builder.start_block();
-  builder.add_tensor(decoder.final_gain, "model.norm", {config.hidden});
+  builder.add_gain(decoder.final_gain, "model.norm", config.hidden);
   builder.use_patterns("lm_head");
   builder.add({.parts = {{(config.tied ? embeddings : "lm_head") + ".weight",
                           {config.vocab, config.hidden}}},

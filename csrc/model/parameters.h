@@ -25,6 +25,7 @@ struct Slot {
   Linear* linear = nullptr;
   at::Tensor* tensor = nullptr;
   bool borrowed = false;  // another slot packs it, as with a tied head
+  bool offset = false;    // `tensor` is 1 + the parameter
 
   [[nodiscard]] const at::Tensor& weight() const {
     return linear != nullptr ? linear->weight : *tensor;

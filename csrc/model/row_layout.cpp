@@ -156,8 +156,9 @@ RowLayout lay_out_rows(const DecoderConfig& config, const TokenLists& prompts,
   }
 
   constexpr int kCudnnMaxHeadDim = 128;
-  const AttentionPath path =
-      config.attention.head_dim <= kCudnnMaxHeadDim ? requested_path() : AttentionPath::kRagged;
+  const bool fits_cudnn = config.attention.head_dim <= kCudnnMaxHeadDim &&
+                          std::ranges::none_of(config.layers, &LayerConfig::window);
+  const AttentionPath path = fits_cudnn ? requested_path() : AttentionPath::kRagged;
   RowWriter writer(prompts, responses);
   std::vector<size_t> dense;
   for (auto& [prompt, members] : groups) {

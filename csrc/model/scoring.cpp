@@ -135,7 +135,7 @@ at::Tensor ScoringPass::embed(const Masters& masters) const {
   if (!tracked) return x;
   const auto backward = [batch = batch_](const at::Tensor& grad, BlockGradients& gradients) {
     gradients.buffer_for(batch->decoder.embeddings)
-        .index_add_(0, batch->tokens, grad.to(at::kFloat));
+        .index_add_(0, batch->tokens, grad.to(at::kFloat), batch->decoder.config.embedding_scale);
     return at::Tensor();
   };
   return attach_backward(store_, 0, {}, masters, x, backward);

@@ -14,6 +14,7 @@ void pack_slot(const Slot& slot, std::span<const at::Tensor> parts,
     pack_linear(*slot.linear, parts, {}, feedback);
   } else {
     stack_rows(*slot.tensor, parts);
+    if (slot.offset) slot.tensor->add_(1);
   }
 }
 
@@ -41,9 +42,12 @@ PackedStore::PackedStore(const DecoderConfig& config, const Recipe& recipe, Copi
   blocks_ = lay_out_weights(decoder_, recipe);
   allocate_weights(decoder_, blocks_, recipe, copies, device);
   packed_.resize(blocks_.size());
-  const std::string refusal = decoder_.engine.kernels->attention.refusal(decoder_.config.attention);
-  TORCH_CHECK_VALUE(refusal.empty(), "the ", decoder_.engine.name(),
-                    " back end cannot run this model's attention: ", refusal);
+  for (const LayerConfig& layer : config.layers) {
+    const std::string refusal =
+        decoder_.engine.kernels->attention.refusal(decoder_.config.attention_of(layer));
+    TORCH_CHECK_VALUE(refusal.empty(), "the ", decoder_.engine.name(),
+                      " back end cannot run this model's attention: ", refusal);
+  }
   for (const Block& block : blocks_) {
     for (const Slot& slot : block) {
       if (slot.linear != nullptr && slot.linear->input_amax.defined()) {

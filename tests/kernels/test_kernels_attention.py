@@ -17,8 +17,9 @@ from minite._native import ops
 PAGE_TOKENS = 64
 EPSILON = 1e-6
 NAN_BYTE = 0xFF  # NaN in every number format that a cache holds
-# Query heads, KV heads and head size: groups of 1, 3, 4, 7 and 16.
+# Query heads, KV heads and head size: groups of 1, 3 to 7, and 16.
 SHAPES = [(2, 2, 128), (6, 2, 64), (4, 1, 128), (7, 1, 64), (16, 1, 128)]
+SHAPES += [(10, 2, 128), (6, 1, 128), (7, 1, 128), (4, 2, 256), (5, 1, 256)]
 QWEN3_4B = (32, 8, 128)
 
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda s: "x".join(map(str, s)))
@@ -26,9 +27,10 @@ each_cache = pytest.mark.parametrize("kv_cache", ["bf16", "fp8", "nvfp4"])
 
 
 class Sequences:
-    """Random projections of packed sequences. Heads of size 128 have QK-norm, as in Qwen3."""
+    """Random projections of packed sequences. Heads from size 128 have QK-norm, as in Qwen3."""
 
-    def __init__(self, target, shape, lengths, kv_cache="bf16"):
+    def __init__(self, target, shape, lengths, kv_cache="bf16", window=0):
+        self.window = window
         self.target, self.lengths, self.kv_cache = target, lengths, kv_cache
         self.heads, self.kv_heads, self.dim = shape
         self.offsets = [0, *accumulate(lengths)]
@@ -38,13 +40,13 @@ class Sequences:
         self.positions = target.ints([i for length in lengths for i in range(length)])
         self.rope = rope_table(max(lengths), self.dim, target.device)
         self.gains = [
-            target.normal(self.dim, scale=0.2, mean=1.3) if self.dim == 128 else None for _ in "qk"
+            target.normal(self.dim, scale=0.2, mean=1.3) if self.dim >= 128 else None for _ in "qk"
         ]
 
-    def run(self, op, rows, positions, *cache):
+    def run(self, op, rows, positions, *cache, **window):
         head_counts = self.heads, self.kv_heads
         options = self.kv_cache, *self.gains, EPSILON
-        return op(self.qkv[rows], positions, self.rope, *head_counts, *cache, *options)
+        return op(self.qkv[rows], positions, self.rope, *head_counts, *cache, *options, **window)
 
     def rotate(self):
         return self.run(self.target.rotate, slice(None), self.positions, None, None)
@@ -56,7 +58,8 @@ class Sequences:
         ends = zip(self.offsets[1:], counts, strict=True)
         rows = self.target.ints([row for end, count in ends for row in range(end - count, end)])
         offsets = self.target.ints([0, *accumulate(counts)]), self.target.ints(self.offsets)
-        return rows, *self.target.attend(q[rows], k, v, *offsets, max(counts), self.kv_cache)
+        options = max(counts), self.kv_cache
+        return rows, *self.target.attend(q[rows], k, v, *offsets, *options, window=self.window)
 
     def expected(self, last):
         q, k, v = (x.double().transpose(0, 1) for x in self.rotate())
@@ -66,6 +69,8 @@ class Sequences:
             count, keys = min(last, length), slice(end - length, end)
             queries = q[:, end - count : end]
             seen = torch.ones(count, length, dtype=torch.bool, device=q.device).tril(length - count)
+            if self.window:
+                seen = seen.triu(length - count - self.window + 1)
             outs.append(
                 torch.nn.functional.scaled_dot_product_attention(
                     queries, k[:, keys], v[:, keys], seen
@@ -118,7 +123,9 @@ def check_decode(sequences, steps, last):
         rows = target.ints(sequences.offsets[:-1]) + positions.clamp_min(0)
         assert_same(
             f"decoding [row, head, dim] at positions {positions.tolist()[:16]}",
-            sequences.run(target.decode, rows, positions, cache, table, scratch),
+            sequences.run(
+                target.decode, rows, positions, cache, table, scratch, window=sequences.window
+            ),
             prefill[rows].masked_fill((positions < 0)[:, None, None], 0),
         )
     assert_same("the unused page", cache[0], torch.full_like(cache[0], NAN_BYTE))
@@ -135,7 +142,7 @@ def test_rotate_matches_float64(target, shape):
 
 
 @pytest.mark.parametrize(("kv_cache", "error"), [("fp8", 0.03), ("nvfp4", 0.11)])
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_a_quantised_cache_rounds_as_reference_does(target, kv_cache, error, dim):
     qkv = target.awkward(40, 6 * dim)
     qkv[7] = 0
@@ -153,13 +160,20 @@ def test_attend_matches_float64(target, shape):
     check_attend(Sequences(target, shape, [1, 65, 130]), last=130)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_attend_with_fewer_queries_than_keys(target, dim):
     check_attend(Sequences(target, (2, 1, dim), [5, 270, 2200]), last=20)
 
 
-def test_bits_do_not_follow_the_first_query(target):
-    sequences = Sequences(target, (2, 1, 64), [300, 2, 129])
+@pytest.mark.parametrize("window", [1, 7, 64, 129, 300])
+@pytest.mark.parametrize("shape", [(1, 1, 64), (5, 1, 128), (2, 1, 256)], ids=str)
+def test_attend_in_a_window_matches_float64(target, shape, window):
+    check_attend(Sequences(target, shape, [1, 65, 450], window=window), last=200)
+
+
+@pytest.mark.parametrize("window", [0, 20, 130])
+def test_bits_do_not_follow_the_first_query(target, window):
+    sequences = Sequences(target, (2, 1, 64), [300, 2, 129], window=window)
     _, whole, _ = sequences.attend(300)
     for last in (1, 45, 173):
         rows, out, _ = sequences.attend(last)
@@ -177,6 +191,27 @@ def test_decode_matches_prefill_bitwise_across_many_chunks(target, kv_cache):
     check_decode(Sequences(target, (2, 1, 128), [2049, 3100], kv_cache), steps=2, last=2)
 
 
+@each_cache
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 1, 64), 1),
+        ((9, 1, 64), 30),
+        ((2, 1, 128), 1100),
+        ((5, 1, 256), 129),
+        ((2, 1, 256), 512),
+    ],
+    ids=str,
+)
+def test_decode_in_a_window_matches_prefill_bitwise(target, shape, window, kv_cache):
+    """The window's start crosses the border of a page, a tile, a short chunk and a long one.
+
+    Just past a border, prefill still visits what decoding skips.
+    """
+    lengths = [2, *(window + border + 1 for border in (0, 64, 128, 256, 2048))]
+    check_decode(Sequences(target, shape, lengths, kv_cache, window), steps=3, last=40)
+
+
 @pytest.mark.large
 def test_attend_at_the_qwen3_4b_shape(target):
     check_attend(Sequences(target, QWEN3_4B, [2048, 1, 700, 128, 255]), last=2048)
@@ -186,13 +221,16 @@ def test_attend_at_the_qwen3_4b_shape(target):
 @pytest.mark.large
 @each_cache
 @pytest.mark.parametrize(
-    ("shape", "lengths"),
+    ("shape", "lengths", "window"),
     [
-        (QWEN3_4B, [20_480, 16_390, 4100, 1030, 7]),
-        (QWEN3_4B, list(range(1, 600, 2))),
-        ((9, 3, 64), [5000, *range(3, 1300, 41)]),
+        (QWEN3_4B, [20_480, 16_390, 4100, 1030, 7], 0),
+        (QWEN3_4B, list(range(1, 600, 2)), 0),
+        ((9, 3, 64), [5000, *range(3, 1300, 41)], 0),
+        (QWEN3_4B, [20_480, 7175, 4100, 7], 4096),
+        ((8, 4, 256), [20_480, *range(3, 3000, 41)], 1024),
+        ((8, 4, 256), [20_480, 4100, 7], 0),
     ],
-    ids=["long", "many", "smollm"],
+    ids=["long", "many", "smollm", "mistral", "gemma-local", "gemma-global"],
 )
-def test_decode_matches_prefill_bitwise_at_scale(target, kv_cache, shape, lengths):
-    check_decode(Sequences(target, shape, lengths, kv_cache), steps=12, last=max(lengths))
+def test_decode_matches_prefill_bitwise_at_scale(target, kv_cache, shape, lengths, window):
+    check_decode(Sequences(target, shape, lengths, kv_cache, window), steps=12, last=max(lengths))

@@ -37,17 +37,22 @@ def test_norm(target, rows, k, with_residual):
 
 
 @sizes(("rows", "k"), [(1, 16), (37, 2064)], (3000, 9728))
-def test_swiglu(target, rows, k):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_swiglu(target, rows, k, gelu):
     gate_up, grad = target.normal(rows, 2 * k, scale=3), target.normal(rows, k)
     gate_up[0, 0], gate_up[0, 1] = -200, 200
-    result, amax = target.swiglu_backward(gate_up, grad)
+    result, amax = target.swiglu_backward(gate_up, grad, gelu=gelu)
     gate_up = leaf(gate_up)
-    swiglu(gate_up).backward(grad.double())
+    swiglu(gate_up, gelu).backward(grad.double())
     assert_close("grad gate and up", result, gate_up.grad)
     assert_same("amax", amax, result.float().abs().max().view(1))
 
 
-@sizes(("rows", "heads", "kv_heads", "dim"), [(37, 9, 3, 64), (70, 4, 1, 128)], (3000, 32, 8, 128))
+@sizes(
+    ("rows", "heads", "kv_heads", "dim"),
+    [(37, 9, 3, 64), (70, 4, 1, 128), (9, 2, 1, 256)],
+    (3000, 32, 8, 128),
+)
 @pytest.mark.parametrize("with_norm", [False, True])
 def test_rotate(target, rows, heads, kv_heads, dim, with_norm):
     qkv = target.normal(rows, (heads + 2 * kv_heads) * dim)

@@ -122,13 +122,14 @@ def test_activations_are_rounded_as_the_format_says(target, kind):
 
 @pytest.mark.parametrize("kind", ["bf16", "w4a8", "w4a4", "w4a4_max"])
 @pytest.mark.parametrize("k", [48, 2560, 9728])
-@pytest.mark.parametrize("op", ["norm", "add_norm", "swiglu"])
+@pytest.mark.parametrize("op", ["norm", "add_norm", "swiglu", "geglu"])
 def test_fused_row_steps(target, kind, k, op):
     rows = 5 if target.device == "cpu" else 130
     layer = random_layer(target, kind, 16, k)
-    x = target.normal(rows, 2 * k, scale=3) if op == "swiglu" else target.awkward(rows, k)
+    gated = op.endswith("glu")
+    x = target.normal(rows, 2 * k, scale=3) if gated else target.awkward(rows, k)
     addend = target.normal(rows, k) if op == "add_norm" else None
-    gain = None if op == "swiglu" else target.normal(k, scale=0.3, mean=1)
+    gain = None if gated else target.normal(k, scale=0.3, mean=1)
 
     def prepare(rows, keep_values):
         return ops.prepare(
@@ -142,8 +143,8 @@ def test_fused_row_steps(target, kind, k, op):
         )
 
     data, multipliers, values, total = prepare(slice(None), keep_values=True)
-    if op == "swiglu":
-        assert_close("values", values, swiglu(x.double()))
+    if gated:
+        assert_close("values", values, swiglu(x.double(), op == "geglu"))
     else:
         assert_same("sum", total, x if addend is None else x + addend)
         assert_close("values", values, rms_norm(total.double(), gain.double(), 1e-3))
@@ -154,7 +155,7 @@ def test_fused_row_steps(target, kind, k, op):
         *operand, few_values, few_total = prepare(slice(count), keep_values=True)
         assert_same(f"{count} rows", layer.multiply(*operand), out[:count])
         assert_same(f"values of {count} rows", few_values, values[:count])
-        if op != "swiglu":
+        if not gated:
             assert_same(f"sums of {count} rows", few_total, total[:count])
 
     clean = out[:5]

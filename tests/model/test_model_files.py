@@ -100,7 +100,7 @@ def test_a_bad_tensor_is_named(folder, name, tensor, message):
         ({"num_key_value_heads": 3}, "multiple of its num_key_value_heads"),
         ({"intermediate_size": 40}, "down_proj.*multiple of 16, got 40"),
         ({"hidden_act": "gelu"}, "must be silu"),
-        ({"use_sliding_window": True}, "sliding-window"),
+        ({"layer_types": ["sliding_attention"] * 2}, "use_sliding_window is off"),
         ({"rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"tie_word_embeddings": True}, "set tie_word_embeddings to false"),
     ],

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from oracle import mixed_batch, reference_log_probs, tokens
+from oracle import check_against_transformers, errors, mixed_batch, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minite
@@ -24,35 +24,6 @@ FAMILIES = {
         },
     ),
 }
-
-
-def errors(model, reference, prompts, responses, temperature=1.0):
-    """The mean log-prob error, and each gradient's relative error, against `reference`."""
-    expected = reference_log_probs(reference, prompts, responses, temperature)
-    if isinstance(model, minite.Model):
-        got = torch.cat(model.log_probs(prompts, responses, temperature))
-    else:
-        got = reference_log_probs(model, prompts, responses, temperature)
-    weights = torch.randn(len(got), generator=torch.Generator().manual_seed(0)).to(got.device)
-    names, parameters = zip(*reference.named_parameters(), strict=True)
-    wanted = torch.autograd.grad(expected @ weights, parameters)
-    (got @ weights).backward()
-    own = dict(model.named_parameters())
-    assert own.keys() == set(names)
-    return (got - expected).abs().mean().item(), {
-        name: ((own[name].grad - grad).norm() / grad.norm()).item()
-        for name, grad in zip(names, wanted, strict=True)
-    }
-
-
-def check_against_transformers(folder, recipe, device, batch, temperature=1.0):
-    model = minite.Model.from_pretrained(folder, recipe, device)
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
-    log_prob_error, gradient_errors = errors(model, reference, *batch, temperature)
-    # BF16 keeps 8 bits, and a tiny model rounds a value about 20 times on the way.
-    assert log_prob_error < 0.015
-    worst = max(gradient_errors, key=gradient_errors.get)
-    assert gradient_errors[worst] < 0.04, worst
 
 
 @pytest.mark.parametrize("name", FAMILIES)

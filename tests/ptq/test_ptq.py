@@ -41,6 +41,25 @@ def test_smoothing_keeps_the_function_and_tames_outliers(tiny_folder, device, fa
     assert divergence(wanted, after) < divergence(wanted, before) / 3
 
 
+def test_smoothing_keeps_the_function_where_a_gain_is_one_plus_the_weight(tiny_folder, device):
+    """The outliers' gains end near 0, where a BF16 weight holds few of their digits."""
+    exact = minite.Model.from_pretrained(tiny_folder("gemma3_text"), "bf16", device)
+    with torch.no_grad():
+        for layer in exact.model.layers:
+            for norm, users in (
+                (layer.input_layernorm, [getattr(layer.self_attn, f"{x}_proj") for x in "qkv"]),
+                (layer.pre_feedforward_layernorm, [layer.mlp.gate_proj, layer.mlp.up_proj]),
+            ):
+                norm.weight.copy_(torch.tensor([1, -1 + 2**-5, -1, *[-1 + 2**-4] * 13]).repeat(8))
+                for user in users:
+                    user.weight.mul_(torch.tensor([0.5, *[16] * 15], device=device).repeat(8))
+    smoothed, wanted = copy.deepcopy(exact), exact.logits(*TEXT)
+    smooth(smoothed, TEXT, 0.5)
+    before, after = (m.with_recipe("nvfp4").logits(*TEXT) for m in (exact, smoothed))
+    assert divergence(wanted, smoothed.logits(*TEXT)) < 5e-4
+    assert divergence(wanted, after) < divergence(wanted, before) / 3
+
+
 def test_distillation_follows_the_gradient_of_the_full_kl(tiny_folder, device):
     teacher = minite.Model.from_pretrained(tiny_folder(), "bf16", device)
     student = minite.Model.from_pretrained(tiny_folder(), "nvfp4", device)

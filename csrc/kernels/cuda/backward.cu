@@ -82,6 +82,7 @@ __device__ __forceinline__ float quick_sigmoid(float x) {
   return __fdividef(1.0F, 1.0F + exp2_approx(x * -kLog2OfE));
 }
 
+template <bool kGelu>
 __global__ void __launch_bounds__(kThreads) swiglu_backward(SwiGluBackwardArgs args) {
   float largest = 0;
   for (int64_t row = blockIdx.x; row < args.rows; row += gridDim.x) {
@@ -92,10 +93,11 @@ __global__ void __launch_bounds__(kThreads) swiglu_backward(SwiGluBackwardArgs a
       const Floats8 grad = load_floats(args.grad_values + row * args.k + column);
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
-        const float sigmoid = quick_sigmoid(gate[i]);
-        const float silu = gate[i] * sigmoid;
-        gate[i] = grad[i] * up[i] * fmaf(silu, 1.0F - sigmoid, sigmoid);
-        up[i] = grad[i] * silu;
+        const float sigmoid = quick_sigmoid(kGelu ? gelu_logit(gate[i]) : gate[i]);
+        const float active = gate[i] * sigmoid;
+        const float steep = kGelu ? active * gelu_logit_slope(gate[i]) : active;
+        gate[i] = grad[i] * up[i] * fmaf(steep, 1.0F - sigmoid, sigmoid);
+        up[i] = grad[i] * active;
       }
       largest = max_magnitude_of(max_magnitude_of(largest, gate), up);
       store_octet(args.grad_gate_up + at, round_octet(gate));
@@ -370,13 +372,13 @@ class CudaBackwardKernels final : public BackwardKernels {
   }
 
   void swiglu(const SwiGluBackwardArgs& args, Stream stream) const override {
-    launch("swiglu backward", swiglu_backward, one_wave(swiglu_backward, kThreads, args.rows),
-           stream, args);
+    const auto kernel = args.gelu ? swiglu_backward<true> : swiglu_backward<false>;
+    launch("swiglu backward", kernel, one_wave(kernel, kThreads, args.rows), stream, args);
   }
 
   void rotate(const RotateBackwardArgs& args, Stream stream) const override {
     const QkvArgs& input = args.input;
-    const auto [heads, kv_heads, dim, kv_format] = input.shape;
+    const auto [heads, kv_heads, dim, kv_format, window] = input.shape;
     if (dim < kPairedOctets || kMaxHeadDim % dim != 0) {
       throw std::runtime_error(
           "rotate backward: CUDA takes head sizes that are powers of two from 16 to 512, got " +

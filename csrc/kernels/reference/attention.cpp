@@ -66,17 +66,19 @@ Bf16* cache_slot(AttentionShape shape, void* cache, int64_t page, int64_t positi
          (page * kPageTokens + position % kPageTokens) * 2 * kv_width(shape);
 }
 
-// One query head over `count` keys. key(j) and value(j) point at token j's first KV head.
+// The query head at `position`. key(j) and value(j) point at token j's first KV head.
 // Returns the log-sum-exp of the scores.
 template <typename Keys, typename Values>
-float attend_head(AttentionShape shape, int head, const Bf16* q, int64_t count, Keys key,
+float attend_head(AttentionShape shape, int head, const Bf16* q, int64_t position, Keys key,
                   Values value, Bf16* out) {
   const int dim = shape.head_dim;
   const int at = head * dim;
   const int kv_at = head / (shape.heads / shape.kv_heads) * dim;
+  const int64_t first = first_visible(shape.window, position);
+  const int64_t count = position + 1 - first;
   std::vector<double> scores(count);
   for (int64_t j = 0; j < count; ++j) {
-    const Bf16* k = key(j) + kv_at;
+    const Bf16* k = key(first + j) + kv_at;
     for (int i = 0; i < dim; ++i) scores[j] += double{to_float(q[at + i])} * to_float(k[i]);
     scores[j] /= std::sqrt(dim);
   }
@@ -85,7 +87,7 @@ float attend_head(AttentionShape shape, int head, const Bf16* q, int64_t count, 
   std::vector<double> sums(dim);
   for (int64_t j = 0; j < count; ++j) {
     const double weight = std::exp(scores[j] - largest);
-    const Bf16* v = value(j) + kv_at;
+    const Bf16* v = value(first + j) + kv_at;
     total += weight;
     for (int i = 0; i < dim; ++i) sums[i] += weight * to_float(v[i]);
   }
@@ -131,11 +133,11 @@ class Attention final : public AttentionKernels {
       const auto value = [&](int64_t j) { return args.v + (first_key + j) * kv_width(shape); };
       for (int64_t row = args.q_offsets[s]; row < args.q_offsets[s + 1]; ++row) {
         const int64_t later_queries = args.q_offsets[s + 1] - 1 - row;
-        const int64_t count = args.k_offsets[s + 1] - first_key - later_queries;
+        const int64_t position = args.k_offsets[s + 1] - 1 - first_key - later_queries;
         const int64_t at = row * q_width(shape);
         for (int head = 0; head < shape.heads; ++head) {
           const float log_sum_exp =
-              attend_head(shape, head, args.q + at, count, key, value, args.out + at);
+              attend_head(shape, head, args.q + at, position, key, value, args.out + at);
           if (args.log_sum_exp != nullptr) args.log_sum_exp[head * args.q_rows + row] = log_sum_exp;
         }
       }
@@ -159,7 +161,7 @@ class Attention final : public AttentionKernels {
       const auto value = [&](int64_t j) { return key(j) + kv_width(shape); };
       rotate_row(args.input, row, q.data(), key(position), value(position));
       for (int head = 0; head < shape.heads; ++head)
-        attend_head(shape, head, q.data(), position + 1, key, value, out);
+        attend_head(shape, head, q.data(), position, key, value, out);
     }
   }
 };

@@ -61,8 +61,9 @@ class Backward final : public BackwardKernels {
         const float gate = to_float(args.gate_up[at]);
         const float up = to_float(args.gate_up[at + args.k]);
         const float grad = to_float(args.grad_values[row * args.k + i]);
-        const float open = sigmoid(gate);
-        args.grad_gate_up[at] = to_bf16(grad * up * open * (1.0F + gate * (1.0F - open)));
+        const float open = sigmoid(args.gelu ? gelu_logit(gate) : gate);
+        const float steep = args.gelu ? gate * gelu_logit_slope(gate) : gate;
+        args.grad_gate_up[at] = to_bf16(grad * up * open * (1.0F + steep * (1.0F - open)));
         args.grad_gate_up[at + args.k] = to_bf16(grad * gate * open);
       }
     }

@@ -10,12 +10,13 @@ namespace {
 
 std::vector<Bf16> run_row_op(const PrepareArgs& args, int64_t row) {
   const int64_t k = args.k;
-  const Bf16* x = args.x + row * k * (args.op == RowOp::kSwiGlu ? 2 : 1);
+  const Bf16* x = args.x + row * k * (is_gated(args.op) ? 2 : 1);
   std::vector<Bf16> values(x, x + k);
-  if (args.op == RowOp::kSwiGlu) {
+  if (is_gated(args.op)) {
     for (int64_t i = 0; i < k; ++i) {
       const float gate = to_float(x[i]);
-      values[i] = to_bf16((gate * sigmoid(gate)) * to_float(x[k + i]));
+      const float logit = args.op == RowOp::kGeGlu ? gelu_logit(gate) : gate;
+      values[i] = to_bf16((gate * sigmoid(logit)) * to_float(x[k + i]));
     }
   } else if (args.op == RowOp::kNorm) {
     for (int64_t i = 0; args.addend != nullptr && i < k; ++i) {

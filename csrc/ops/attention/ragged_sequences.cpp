@@ -114,11 +114,12 @@ Heads RaggedSequences::with_prefixes(const Heads& heads) const {
 
 Attended RaggedSequences::attend(const Engine& engine, AttentionShape shape,
                                  const Heads& heads) const {
-  if (engine.vendor && engine.device.is_cuda()) return vendor_attend(with_prefixes(heads));
+  if (engine.vendor && engine.device.is_cuda())
+    return vendor_attend(with_prefixes(heads), shape.window);
   return minite::attend(engine, shape, with_prefixes(heads), offsets_);
 }
 
-Attended RaggedSequences::vendor_attend(const Heads& heads) const {
+Attended RaggedSequences::vendor_attend(const Heads& heads, int window) const {
   const ProfileRange range("minite::attention");
   std::vector<Attended> pieces;
   pieces.reserve(runs_.size() + 1);
@@ -126,16 +127,17 @@ Attended RaggedSequences::vendor_attend(const Heads& heads) const {
     pieces.push_back(cudnn_attention(slice(heads, first, first + batch * length), batch));
   }
   if (dense_rows_ < rows_) {
-    pieces.push_back(flash_attention(slice(heads, dense_rows_), ragged_offsets_));
+    pieces.push_back(flash_attention(slice(heads, dense_rows_), ragged_offsets_, window));
   }
   return {join(pieces, &Attended::out), join(pieces, &Attended::log_sum_exp, 1)};
 }
 
-Heads RaggedSequences::ragged_backward(const AttentionBackwardInput& input) const {
-  if (input.grad_out.is_cpu()) return padded_attention_backward(slice(input, dense_rows_), padded_);
+Heads RaggedSequences::ragged_backward(const AttentionBackwardInput& input, int window) const {
+  if (input.grad_out.is_cpu())
+    return padded_attention_backward(slice(input, dense_rows_), padded_, window);
   Heads grad = flash_attention_backward(
       slice({with_prefixes(input.heads), input.result, input.grad_out}, dense_rows_),
-      ragged_offsets_);
+      ragged_offsets_, window);
   if (!key_rows_.defined()) return grad;
   // A bag sums in FP32 and in a fixed order, which index_add on BF16 does not.
   const auto add_copies = [&](const at::Tensor& keys) {
@@ -145,14 +147,15 @@ Heads RaggedSequences::ragged_backward(const AttentionBackwardInput& input) cons
   return {grad.q, add_copies(grad.k), add_copies(grad.v)};
 }
 
-Heads RaggedSequences::backward(const AttentionBackwardInput& input) const {
+Heads RaggedSequences::backward(const AttentionBackwardInput& input, int window) const {
+  TORCH_INTERNAL_ASSERT(window == 0 || runs_.empty());
   const ProfileRange range("minite::attention");
   std::vector<Heads> pieces;
   pieces.reserve(runs_.size() + 1);
   for (const auto& [first, batch, length] : runs_) {
     pieces.push_back(dense_attention_backward(slice(input, first, first + batch * length), batch));
   }
-  if (dense_rows_ < rows_) pieces.push_back(ragged_backward(input));
+  if (dense_rows_ < rows_) pieces.push_back(ragged_backward(input, window));
   return {join(pieces, &Heads::q), join(pieces, &Heads::k), join(pieces, &Heads::v)};
 }
 

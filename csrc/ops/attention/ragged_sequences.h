@@ -19,13 +19,13 @@ struct RaggedSequence {
 class RaggedSequences {
  public:
   // The first `num_dense` sequences neither have nor are a prefix. Equal neighbours among them
-  // reach torch as one dense batch, which is the form that cuDNN takes.
+  // reach torch as one dense batch, which is the form that cuDNN takes. It takes no window.
   RaggedSequences(std::span<const RaggedSequence> sequences, size_t num_dense, c10::Device device,
                   bool for_backward);
 
   [[nodiscard]] Attended attend(const Engine& engine, AttentionShape shape,
                                 const Heads& heads) const;
-  [[nodiscard]] Heads backward(const AttentionBackwardInput& input) const;
+  [[nodiscard]] Heads backward(const AttentionBackwardInput& input, int window) const;
 
  private:
   struct DenseRun {
@@ -35,8 +35,8 @@ class RaggedSequences {
   };
 
   [[nodiscard]] Heads with_prefixes(const Heads& heads) const;
-  [[nodiscard]] Attended vendor_attend(const Heads& heads) const;
-  [[nodiscard]] Heads ragged_backward(const AttentionBackwardInput& input) const;
+  [[nodiscard]] Attended vendor_attend(const Heads& heads, int window) const;
+  [[nodiscard]] Heads ragged_backward(const AttentionBackwardInput& input, int window) const;
 
   int64_t rows_ = 0;
   int64_t dense_rows_ = 0;

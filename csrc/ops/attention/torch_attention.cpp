@@ -5,6 +5,7 @@
 #include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+#include <ATen/ops/arange.h>
 
 #include <algorithm>
 #include <limits>
@@ -24,6 +25,17 @@ at::Tensor flat(const at::Tensor& batch) { return batch.transpose(1, 2).flatten(
 // With one query in each sequence, flash attention takes a decoding path with another layout.
 int64_t flash_max_queries(const Offsets& offsets) {
   return std::max<int64_t>(offsets.max_queries, 2);
+}
+
+// Flash attention counts the keys on each side of a query's own.
+struct FlashWindow {
+  std::optional<int64_t> left{};
+  std::optional<int64_t> right{};
+};
+
+FlashWindow flash_window(const Offsets& offsets, int window) {
+  if (window == 0 || offsets.max_keys <= window) return {};
+  return {window - 1, 0};
 }
 
 // FP32 gradients, flat. `log_sum_exp` is [batch, heads, queries].
@@ -53,6 +65,7 @@ PaddedBatch pad(std::span<const KeyedRows> sequences, int64_t first_row) {
   for (const KeyedRows& one : sequences) keys = std::max(keys, std::ssize(one.key_rows));
   PaddedBatch padded{allocate_zeros({batch, queries}, at::kLong, c10::kCPU),
                      allocate_zeros({batch, keys}, at::kLong, c10::kCPU),
+                     allocate({batch, 1, 1, 1}, at::kLong, c10::kCPU),
                      allocate({batch, 1, queries}, at::kBool, c10::kCPU).fill_(true),
                      {}};
   if (prefix_of(sequences.front()) > 0) {
@@ -64,6 +77,7 @@ PaddedBatch pad(std::span<const KeyedRows> sequences, int64_t first_row) {
                            [&](int32_t row) { return row - first_row; });
     const int64_t prefix = prefix_of(sequences[s]);
     const int64_t count = sequences[s].num_queries;
+    pointer<int64_t>(padded.prefixes)[s] = prefix;
     std::copy_n(key_rows + prefix, count, pointer<int64_t>(padded.query_rows) + s * queries);
     std::fill_n(pointer<bool>(padded.padding) + s * queries, count, false);
     for (int64_t i = 0; padded.mask.defined() && i < count; ++i) {
@@ -71,6 +85,16 @@ PaddedBatch pad(std::span<const KeyedRows> sequences, int64_t first_row) {
     }
   }
   return padded;
+}
+
+at::Tensor mask_for(const PaddedBatch& batch, int window) {
+  const int64_t keys = batch.key_rows.size(1);
+  if (window == 0 || keys <= window) return batch.mask;
+  const auto count = [&](int64_t end) { return at::arange(end, batch.prefixes.options()); };
+  const at::Tensor positions = batch.prefixes.add(count(batch.query_rows.size(1)).unsqueeze(1));
+  const at::Tensor hidden =
+      count(keys).gt(positions).logical_or_(count(keys).le(positions.sub(window)));
+  return allocate_zeros(hidden.sizes(), at::kFloat, c10::kCPU).masked_fill_(hidden, -kInfinity);
 }
 
 }  // namespace
@@ -95,20 +119,25 @@ Heads dense_attention_backward(const AttentionBackwardInput& input, int64_t batc
   return {flat(q), flat(k), flat(v)};
 }
 
-Attended flash_attention(const Heads& heads, const Offsets& offsets) {
+Attended flash_attention(const Heads& heads, const Offsets& offsets, int window) {
+  const auto [left, right] = flash_window(offsets, window);
   const auto result = at::_flash_attention_forward(
       heads.q, heads.k, heads.v, offsets.queries, offsets.keys, flash_max_queries(offsets),
-      offsets.max_keys, 0.0, /*is_causal=*/true, /*return_debug_mask=*/false);
+      offsets.max_keys, 0.0, /*is_causal=*/true, /*return_debug_mask=*/false,
+      /*scale=*/std::nullopt, left, right);
   return {std::get<0>(result), std::get<1>(result)};
 }
 
-Heads flash_attention_backward(const AttentionBackwardInput& input, const Offsets& offsets) {
+Heads flash_attention_backward(const AttentionBackwardInput& input, const Offsets& offsets,
+                               int window) {
+  const auto [left, right] = flash_window(offsets, window);
   const c10::Device device = input.grad_out.device();
   const auto [q, k, v] = at::_flash_attention_backward(
       input.grad_out, input.heads.q, input.heads.k, input.heads.v, input.result.out,
       input.result.log_sum_exp.contiguous(), offsets.queries, offsets.keys,
       flash_max_queries(offsets), offsets.max_keys, 0.0, /*is_causal=*/true,
-      allocate({2}, at::kUInt64, device), allocate({}, at::kUInt64, device));
+      allocate({2}, at::kUInt64, device), allocate({}, at::kUInt64, device), /*scale=*/std::nullopt,
+      left, right);
   return {q, k, v};
 }
 
@@ -136,7 +165,7 @@ std::vector<PaddedBatch> pad_in_batches(std::vector<KeyedRows> sequences, int64_
 }
 
 Heads padded_attention_backward(const AttentionBackwardInput& input,
-                                std::span<const PaddedBatch> batches) {
+                                std::span<const PaddedBatch> batches, int window) {
   const auto zeros = [](const at::Tensor& like) {
     return allocate_zeros(like.sizes(), at::kFloat, c10::kCPU);
   };
@@ -153,7 +182,7 @@ Heads padded_attention_backward(const AttentionBackwardInput& input,
                        input.heads.v.index_select(0, keys)},
                       {.out = input.result.out.index_select(0, queries)},
                       input.grad_out.index_select(0, queries)},
-                     batch.query_rows.size(0), log_sum_exp, batch.mask);
+                     batch.query_rows.size(0), log_sum_exp, mask_for(batch, window));
     total.q.index_add_(0, queries, grad.q);
     total.k.index_add_(0, keys, grad.k);
     total.v.index_add_(0, keys, grad.v);

@@ -12,13 +12,16 @@ namespace {
 constexpr int64_t kMaxSize = 1 << 16;
 
 AttentionShape checked_shape(const Engine& engine, int64_t heads, int64_t kv_heads,
-                             int64_t head_dim, std::string_view kv_cache) {
+                             int64_t head_dim, std::string_view kv_cache, int64_t window = 0) {
+  TORCH_CHECK_VALUE(window >= 0 && window <= INT32_MAX,
+                    "attention's window must be 0 for none, or a number of keys, got ", window);
   TORCH_CHECK_VALUE(kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && heads < kMaxSize &&
                         head_dim > 0 && head_dim < kMaxSize,
                     "attention needs heads to be a multiple of kv_heads, got ", heads, " and ",
                     kv_heads, " of size ", head_dim);
   const AttentionShape shape{static_cast<int>(heads), static_cast<int>(kv_heads),
-                             static_cast<int>(head_dim), parse_kv_format("kv_cache", kv_cache)};
+                             static_cast<int>(head_dim), parse_kv_format("kv_cache", kv_cache),
+                             static_cast<int>(window)};
   const std::string refusal = engine.kernels->attention.refusal(shape);
   TORCH_CHECK_VALUE(refusal.empty(), engine.name(), " attention: ", refusal);
   return shape;
@@ -27,13 +30,13 @@ AttentionShape checked_shape(const Engine& engine, int64_t heads, int64_t kv_hea
 // What rotate, decode and rotate_backward share. The head size is the width of `rope`.
 struct QkvCall {
   QkvCall(const char* op, std::string_view backend, const QkvInput& raw, int64_t heads,
-          int64_t kv_heads, std::string_view kv_cache)
+          int64_t kv_heads, std::string_view kv_cache, int64_t window = 0)
       : engine(select_engine(backend, raw.qkv.device())),
         scope(engine.device),
         check(op, engine.device) {
     input.rope = check.input("rope", raw.rope, at::kFloat, {kAnySize, kAnySize});
     const int64_t dim = raw.rope.size(1);
-    input.shape = checked_shape(engine, heads, kv_heads, dim, kv_cache);
+    input.shape = checked_shape(engine, heads, kv_heads, dim, kv_cache, window);
     input.qkv =
         check.input("qkv", raw.qkv, at::kBFloat16, {kAnySize, (heads + 2 * kv_heads) * dim});
     input.positions = check.input("positions", raw.positions, at::kInt, {rows()});
@@ -100,9 +103,9 @@ at::Tensor decode_op(const at::Tensor& qkv, const at::Tensor& positions, const a
                      const at::Tensor& page_table, const at::Tensor& scratch,
                      std::string_view kv_cache, const OptionalTensor& q_gain,
                      const OptionalTensor& k_gain, double epsilon, std::string_view backend,
-                     bool check_values) {
+                     bool check_values, int64_t window) {
   const QkvCall call("decode", backend, unchecked(qkv, positions, rope, q_gain, k_gain, epsilon),
-                     heads, kv_heads, kv_cache);
+                     heads, kv_heads, kv_cache, window);
   call.check_cache(cache);
   const at::Tensor table =
       call.check.input("page_table", page_table, at::kInt, {call.rows(), kAnySize});
@@ -154,7 +157,7 @@ std::tuple<at::Tensor, at::Tensor> attend_op(const at::Tensor& q, const at::Tens
                                              const at::Tensor& v, const at::Tensor& q_offsets,
                                              const at::Tensor& k_offsets, int64_t max_queries,
                                              std::string_view kv_cache, std::string_view backend,
-                                             bool check_values) {
+                                             bool check_values, int64_t window) {
   const Engine engine = select_engine(backend, q.device());
   const OpScope scope(q.device());
   const Checker check("attend", q.device());
@@ -166,8 +169,9 @@ std::tuple<at::Tensor, at::Tensor> attend_op(const at::Tensor& q, const at::Tens
                         max_queries};
   TORCH_CHECK_VALUE(q_offsets.numel() > 0, "attend: q_offsets needs at least one entry");
   if (check_values) check_offsets(check, offsets, heads);
-  const Attended result = attend(
-      engine, checked_shape(engine, q.size(1), k.size(1), q.size(2), kv_cache), heads, offsets);
+  const Attended result =
+      attend(engine, checked_shape(engine, q.size(1), k.size(1), q.size(2), kv_cache, window),
+             heads, offsets);
   return {result.out, result.log_sum_exp};
 }
 
@@ -177,6 +181,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
   const std::string qkv = "(Tensor qkv, Tensor positions, Tensor rope, int heads, int kv_heads, ";
   const std::string gains = "Tensor? q_gain=None, Tensor? k_gain=None, float epsilon=0., ";
   const std::string options = "str backend='auto', bool check_values=True) -> ";
+  const std::string windowed = "str backend='auto', bool check_values=True, int window=0) -> ";
   library.def(
       "cache_sizes(int heads, int kv_heads, int head_dim, Device device, str kv_cache='bf16', "
       "int rows=1, int max_pages=1, str backend='auto') -> (int page_bytes, int scratch_bytes)",
@@ -188,7 +193,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       &rotate_op);
   library.def(("decode" + qkv +
                "Tensor(a!) cache, Tensor page_table, Tensor(b!) scratch, str kv_cache='bf16', " +
-               gains + options + "Tensor")
+               gains + windowed + "Tensor")
                   .c_str(),
               &decode_op);
   library.def(("rotate_backward" + qkv + "Tensor grad_q, Tensor grad_k, Tensor grad_v, " + gains +
@@ -197,7 +202,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
               &rotate_backward_op);
   library.def(("attend(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
                "int max_queries, str kv_cache='bf16', " +
-               options + "(Tensor out, Tensor log_sum_exp)")
+               windowed + "(Tensor out, Tensor log_sum_exp)")
                   .c_str(),
               &attend_op);
 }

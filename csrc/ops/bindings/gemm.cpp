@@ -67,7 +67,7 @@ std::tuple<at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor> prepare_o
   RowInput input{.op = parse_row_op(op),
                  .x = check.input("x", x, at::kBFloat16, {kAnySize, kAnySize})};
   int64_t k = x.size(1);
-  if (op == "swiglu") {
+  if (is_gated(input.op)) {
     k /= 2;
     check.form("x", x, at::kBFloat16, {kAnySize, 2 * k});
   } else if (op == "norm") {

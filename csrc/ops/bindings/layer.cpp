@@ -70,8 +70,8 @@ class PackedLinear : public torch::CustomClassHolder {
     if (wants_input && op_ == RowOp::kNorm) {
       grad_gain = allocate_zeros({linear_.k}, at::kFloat, engine.device);
       grad_x = norm_backward(engine, {input.x, input.gain, epsilon_, grad.input, {}, grad_gain});
-    } else if (wants_input && op_ == RowOp::kSwiGlu) {
-      grad_x = swiglu_backward(engine, input.x, grad.input, {});
+    } else if (wants_input && is_gated(op_)) {
+      grad_x = swiglu_backward(engine, op_, input.x, grad.input, {});
     }
     return {if_defined(grad_x), if_defined(grad.weight), if_defined(grad_gain)};
   }
@@ -89,7 +89,7 @@ class PackedLinear : public torch::CustomClassHolder {
   [[nodiscard]] RowInput row_input(const Inputs& inputs) const {
     const auto& [x, gain, offsets, sources] = inputs;
     TORCH_CHECK_VALUE(gain.has_value() == (op_ == RowOp::kNorm), name_, ": only a norm has a gain");
-    const int64_t width = op_ == RowOp::kSwiGlu ? 2 * linear_.k : linear_.k;
+    const int64_t width = is_gated(op_) ? 2 * linear_.k : linear_.k;
     return {.op = op_,
             .x = checker().input("the input", x, at::kBFloat16, {kAnySize, width}),
             .gain = checker().optional("the gain", gain, at::kBFloat16, {linear_.k}),

@@ -138,13 +138,14 @@ std::tuple<at::Tensor, at::Tensor> norm_backward_op(const at::Tensor& x, const a
 
 std::tuple<at::Tensor, at::Tensor> swiglu_backward_op(const at::Tensor& gate_up,
                                                       const at::Tensor& grad_values,
-                                                      std::string_view backend) {
+                                                      std::string_view backend, bool gelu) {
   const Call call("swiglu_backward", backend, gate_up);
   const at::Tensor grad = call.blocked_matrix("grad_values", grad_values);
   const at::Tensor input =
       call.check.input("gate_up", gate_up, at::kBFloat16, {grad.size(0), 2 * grad.size(1)});
   const at::Tensor amax = allocate_zeros({1}, at::kFloat, input.device());
-  return {swiglu_backward(call.engine, input, grad, amax), amax};
+  return {swiglu_backward(call.engine, gelu ? RowOp::kGeGlu : RowOp::kSwiGlu, input, grad, amax),
+          amax};
 }
 
 ThreeTensors cast_fp8_op(const at::Tensor& x, const at::Tensor& amax, std::string_view backend,
@@ -183,7 +184,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       "Tensor? grad_residual=None, str backend='auto') -> (Tensor grad_x, Tensor grad_gain)",
       &norm_backward_op);
   library.def(
-      "swiglu_backward(Tensor gate_up, Tensor grad_values, str backend='auto') -> "
+      "swiglu_backward(Tensor gate_up, Tensor grad_values, str backend='auto', bool gelu=False) -> "
       "(Tensor grad_gate_up, Tensor amax)",
       &swiglu_backward_op);
   library.def(

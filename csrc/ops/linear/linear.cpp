@@ -211,14 +211,16 @@ void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const 
 RowOp parse_row_op(std::string_view name) {
   if (name == "norm") return RowOp::kNorm;
   if (name == "swiglu") return RowOp::kSwiGlu;
-  TORCH_CHECK_VALUE(name == "copy", "op must be one of copy, norm, swiglu, got '", name, "'");
+  if (name == "geglu") return RowOp::kGeGlu;
+  TORCH_CHECK_VALUE(name == "copy", "op must be one of copy, norm, swiglu, geglu, got '", name,
+                    "'");
   return RowOp::kCopy;
 }
 
 Prepared prepare_rows(const Engine& engine, LinearFormat format, const RowInput& input,
                       const at::Tensor& amax, bool keep_values) {
   const int64_t rows = input.x.size(0);
-  const int64_t k = input.x.size(1) / (input.op == RowOp::kSwiGlu ? 2 : 1);
+  const int64_t k = input.x.size(1) / (is_gated(input.op) ? 2 : 1);
   const bool quantised = format.activations != NumberFormat::kBf16;
   const bool copy = input.op == RowOp::kCopy;
   Prepared result{.rows = rows};

@@ -95,7 +95,7 @@ Codes checked_codes(const Checker& check, const Linear& linear, const Codes& cod
 // Writes `parts`, stacked by rows and rounded, into `out`.
 void stack_rows(const at::Tensor& out, std::span<const at::Tensor> parts);
 
-// "copy", "norm" or "swiglu".
+// "copy", "norm", "swiglu" or "geglu".
 RowOp parse_row_op(std::string_view name);
 
 // The row-wise step in front of a linear layer; see PrepareArgs.

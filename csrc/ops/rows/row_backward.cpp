@@ -20,7 +20,7 @@ at::Tensor norm_backward(const Engine& engine, const NormBackwardInput& input) {
   return grad_x;
 }
 
-at::Tensor swiglu_backward(const Engine& engine, const at::Tensor& gate_up,
+at::Tensor swiglu_backward(const Engine& engine, RowOp op, const at::Tensor& gate_up,
                            const at::Tensor& grad_values, const at::Tensor& amax) {
   at::Tensor grad = allocate(gate_up.sizes(), at::kBFloat16, engine.device);
   if (grad.numel() == 0) return grad;
@@ -29,7 +29,8 @@ at::Tensor swiglu_backward(const Engine& engine, const at::Tensor& gate_up,
                                    .gate_up = pointer<Bf16>(gate_up),
                                    .grad_values = pointer<Bf16>(grad_values),
                                    .grad_gate_up = pointer<Bf16>(grad),
-                                   .amax = pointer<float>(amax)},
+                                   .amax = pointer<float>(amax),
+                                   .gelu = op == RowOp::kGeGlu},
                                   engine.stream());
   return grad;
 }

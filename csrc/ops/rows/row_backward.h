@@ -17,8 +17,8 @@ struct NormBackwardInput {
 
 at::Tensor norm_backward(const Engine& engine, const NormBackwardInput& input);
 
-// `amax`, if defined, is raised to that of the result.
-at::Tensor swiglu_backward(const Engine& engine, const at::Tensor& gate_up,
+// `op` is kSwiGlu or kGeGlu. `amax`, if defined, is raised to that of the result.
+at::Tensor swiglu_backward(const Engine& engine, RowOp op, const at::Tensor& gate_up,
                            const at::Tensor& grad_values, const at::Tensor& amax);
 
 struct Fp8Copies {

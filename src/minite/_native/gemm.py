@@ -14,7 +14,7 @@ Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 class PackedLinear:
-    """A packed weight of `shape`, after the row-wise step `op`: copy, norm or swiglu."""
+    """A packed weight of `shape`, after the row-wise step `op`: copy, norm, swiglu or geglu."""
 
     def __init__(
         self,

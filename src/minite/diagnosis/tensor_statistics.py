@@ -21,10 +21,10 @@ from minite.support.errors import InputError
 _FEEDS = {
     "input_layernorm": [f"self_attn.{x}_proj" for x in "qkv"],
     "self_attn.attention": ["self_attn.o_proj"],
-    "post_attention_layernorm": ["mlp.gate_proj", "mlp.up_proj", "mlp.experts.gate_up_proj"],
     "mlp.swiglu": ["mlp.down_proj"],
     "mlp.experts.swiglu": ["mlp.experts.down_proj"],
 }
+_MLP_NORM_FEEDS = ["mlp.gate_proj", "mlp.up_proj", "mlp.experts.gate_up_proj"]
 _TWO_SIXES = 0x77
 
 
@@ -128,8 +128,8 @@ def _watch_model(model: Model, run: Callable[[], object]) -> dict[str, _Watched]
         f"model.layers.{index}.{step}": [
             name for part in parts if (name := f"model.layers.{index}.{part}") in layers
         ]
-        for index in range(model.config.num_layers)
-        for step, parts in _FEEDS.items()
+        for index, layer in enumerate(model.config.layers)
+        for step, parts in (_FEEDS | {layer.mlp_norm: _MLP_NORM_FEEDS}).items()
     }
     for names in fed.values():
         for name in names:

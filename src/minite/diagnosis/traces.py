@@ -21,9 +21,11 @@ _LAYER = {
     "self_attn.attention": ("input", "self_attn.o_proj"),
     "self_attn.o_proj": ("output", "self_attn.o_proj"),
     "post_attention_layernorm": ("output", "post_attention_layernorm"),
+    "pre_feedforward_layernorm": ("output", "pre_feedforward_layernorm"),
     "mlp.gate_up_proj": ("output", "mlp.gate_proj", "mlp.up_proj"),
     "mlp.swiglu": ("input", "mlp.down_proj"),
     "mlp.down_proj": ("output", "mlp.down_proj"),
+    "post_feedforward_layernorm": ("output", "post_feedforward_layernorm"),
 }
 
 

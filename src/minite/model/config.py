@@ -12,6 +12,7 @@ from minite.model.families import FAMILIES
 from minite.model.keys import flag, size
 from minite.model.rope import Rope
 from minite.model.shapes import SHAPES
+from minite.model.windows import SLIDING
 from minite.support.errors import InputError, suggest
 
 
@@ -27,6 +28,15 @@ class LayerConfig:
     mlp_bias: bool
     sparse: bool
     """Whether its MLP is a mixture of experts."""
+    window: int = 0
+    """How many keys a query sees, its own among them. With 0 it sees all before it."""
+    gelu: bool = False
+    post_norms: bool = False
+
+    @property
+    def mlp_norm(self) -> str:
+        """The name of the norm in front of the MLP."""
+        return "pre_feedforward_layernorm" if self.post_norms else "post_attention_layernorm"
 
 
 @dataclass(frozen=True)
@@ -59,13 +69,34 @@ class ModelConfig:
     normalize_top_k: bool = False
     side_files: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
     """The tokenizer and chat templates beside config.json, by their paths in its folder."""
+    ropes: tuple[Rope, ...] = field(default=(), repr=False)
+    """Each layer's RoPE, unless all have `rope`."""
+    windows: tuple[int, ...] = ()
+    """Each layer's sliding window in tokens, or 0 for none. Empty if no layer has one."""
+    gelu: bool = False
+    """Whether the MLP's gate is GELU in its tanh form, not SiLU."""
+    post_norms: bool = False
+    """Whether the outputs of attention and of the MLP are normalised too."""
+    offset_gains: bool = False
+    """Whether a norm's gain is 1 + its weight."""
+    embedding_scale: float = 1.0
 
     @property
     def layers(self) -> tuple[LayerConfig, ...]:
         """The core takes each layer's settings from here, and from nowhere else."""
         flags = self.qk_norm, self.qkv_bias, self.out_bias, self.mlp_bias
+        ropes = self.ropes or (self.rope,) * self.num_layers
+        windows = self.windows or (0,) * self.num_layers
         return tuple(
-            LayerConfig(self.rope, self.epsilon, *flags, sparse=index in self.sparse_layers)
+            LayerConfig(
+                ropes[index],
+                self.epsilon,
+                *flags,
+                sparse=index in self.sparse_layers,
+                window=windows[index] if windows[index] < self.max_positions else 0,
+                gelu=self.gelu,
+                post_norms=self.post_norms,
+            )
             for index in range(self.num_layers)
         )
 
@@ -82,13 +113,19 @@ class ModelConfig:
     ) -> ModelConfig:
         """Takes the contents of config.json, and of generation_config.json for its stop tokens."""
         family = config.get("model_type")
+        if family == "gemma3":
+            raise InputError(
+                "this Gemma 3 checkpoint has a vision model too (model_type gemma3). Save its text "
+                "model alone, as docs/architecture.md shows under 'Supported models'"
+            )
         if not isinstance(family, str) or family not in FAMILIES:
             raise InputError(
                 f"the architecture '{family}' (model_type) is not supported. "
                 f"Choose a model of one of these: {', '.join(FAMILIES)}"
             )
         values = {k: v for k, v in {**FAMILIES[family].DEFAULTS, **config}.items() if v is not None}
-        _refuse_other_features(values)
+        own = FAMILIES[family].settings(values)
+        _refuse_other_features(values, own)
         hidden, heads = size(values, "hidden_size"), size(values, "num_attention_heads")
         kv_heads = size(values, "num_key_value_heads", heads)
         if heads % kv_heads:
@@ -103,7 +140,7 @@ class ModelConfig:
             ("qk_norm", "qkv_bias", "out_bias", "mlp_bias"), False
         )
         max_positions = size(values, "max_position_embeddings")
-        rope = Rope.from_config(values, max_positions)
+        rope = own.pop("rope", None) or Rope.from_config(values, max_positions)
         return cls(
             family=family,
             vocab_size=size(values, "vocab_size"),
@@ -120,7 +157,7 @@ class ModelConfig:
             stop_tokens=_stop_tokens(values, generation or {}),
             source=copy.deepcopy(dict(config)),
             generation=copy.deepcopy(dict(generation or {})),
-            **(flags | FAMILIES[family].settings(values)),
+            **(flags | own),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -131,11 +168,15 @@ class ModelConfig:
         }
 
 
-def _refuse_other_features(config: Mapping[str, Any]) -> None:
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+def _refuse_other_features(config: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """`own` is what the family has made of the config."""
+    if "gelu" not in own and config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise InputError(f"the model's hidden_act must be silu, got {config['hidden_act']!r}")
-    if config.get("use_sliding_window") or "sliding_attention" in str(config.get("layer_types")):
-        raise InputError("the model uses sliding-window attention, which is not supported")
+    if "windows" not in own and SLIDING in str(config.get("layer_types")):
+        raise InputError(
+            f"the model's layer_types has {SLIDING}, but a {config['model_type']} model has no "
+            "sliding window. Correct its model_type, or remove layer_types"
+        )
     if config.get("quantization_config"):
         raise InputError("the checkpoint is quantised already: use the model's BF16 checkpoint")
 

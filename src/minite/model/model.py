@@ -26,7 +26,7 @@ from minite.support.errors import InputError
 
 
 class Model(Scorer):
-    """Qwen3, Qwen3-MoE, Qwen2 or Llama under a recipe. See `from_pretrained`.
+    """A Qwen, Llama, Mistral, SmolLM3 or Gemma 3 under a recipe. See `from_pretrained`.
 
     Attributes:
         recompute: keep little of each layer, and compute the rest again in the backward pass.
@@ -95,7 +95,7 @@ class Model(Scorer):
         def draw(name: str, shape: list[int]) -> Tensor:
             tensor = torch.empty(shape, dtype=torch.float32, device=model.device)
             if len(shape) == 1:
-                return tensor.fill_(0 if name.endswith("bias") else 1)
+                return tensor.fill_(0 if name.endswith("bias") or config.offset_gains else 1)
             own = embedding_spread if name == files.EMBEDDINGS else None
             return tensor.normal_(0, own or spread, generator=generator)
 

@@ -73,6 +73,8 @@ class Rope:
 
     def frequencies(self, head_dim: int) -> Tensor:
         plain = 1 / self.theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
+        if self.kind == "none":
+            return torch.zeros_like(plain)
         if self.kind == "llama3":
             turns = plain * (self.original_positions / math.tau)
             scaled_share = (self.fast_turns - turns) / max(self.fast_turns - self.slow_turns, 1e-3)
@@ -97,3 +99,7 @@ class Rope:
     def _index(self, turns: float, head_dim: int) -> float:
         """Which frequency turns that often in the original positions."""
         return head_dim / 2 * math.log(self.original_positions / (turns * math.tau), self.theta)
+
+
+NO_ROPE = Rope("none")
+"""Its table turns nothing, so the kernels need no case for a layer without RoPE."""

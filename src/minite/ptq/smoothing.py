@@ -5,6 +5,7 @@ architecture stay as they are.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from minite.distributed.shards import local, own_rows
 from minite.model import Model
 from minite.model.divergence import Text
 from minite.ptq.survey import gemm_inputs, of_all_ranks
+from minite.quant.staleness import whole
 
 # Keeps a dead channel from getting an extreme scale.
 _LEAST_SHARE = 1e-2
@@ -35,7 +37,15 @@ def smooth(model: Model, text: Text, strength: float, ranks: Ranks | None = None
         for weight in users:
             local(weight).mul_(scale)
 
-    for index, layer in enumerate(model.model.layers):
+    def move_from_norm(scale: Tensor, norm: Any, users: Sequence[Tensor]) -> None:
+        if not config.offset_gains:
+            return move(scale, norm, users)
+        weight, scale = _divide_offset_gain(whole(norm.weight), scale)
+        local(norm.weight).copy_(weight[own_rows(len(weight), ranks)])
+        for user in users:
+            local(user).mul_(scale)
+
+    for index, (layer, settings) in enumerate(zip(model.model.layers, config.layers, strict=True)):
         prefix, attention, mlp = f"model.layers.{index}.", layer.self_attn, layer.mlp
         # Query heads that share a value head must share its scales.
         by_head = (config.num_kv_heads, config.num_heads // config.num_kv_heads, config.head_dim)
@@ -44,18 +54,29 @@ def smooth(model: Model, text: Text, strength: float, ranks: Ranks | None = None
         move(shared.flatten(), attention.v_proj, [])
         local(attention.o_proj.weight).unflatten(1, by_head).mul_(shared)
         users = [getattr(attention, f"{part}_proj").weight for part in "qkv"]
-        move(scales[prefix + "self_attn.q_proj.weight"], layer.input_layernorm, users)
+        move_from_norm(scales[prefix + "self_attn.q_proj.weight"], layer.input_layernorm, users)
 
-        if index in config.sparse_layers:
+        if settings.sparse:
             scale = scales[prefix + "mlp.experts.gate_up_proj"]
             users = [mlp.gate.weight, mlp.experts.gate_up_proj]
         else:
             move(scales[prefix + "mlp.down_proj.weight"], mlp.up_proj, [mlp.down_proj.weight])
             scale = scales[prefix + "mlp.gate_proj.weight"]
             users = [mlp.gate_proj.weight, mlp.up_proj.weight]
-        move(scale, layer.post_attention_layernorm, users)
+        move_from_norm(scale, getattr(layer, settings.mlp_norm), users)
     model.rounding = {}  # Its tables were for the old inputs.
     model.sync()
+
+
+def _divide_offset_gain(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight whose gain, 1 + weight, is about `scale` times smaller, and the exact factor.
+
+    Near -1, BF16 holds few digits of the gain, so the factor must follow the rounded weight.
+    """
+    gain = 1 + weight.bfloat16().float()
+    divided = (gain / scale - 1).bfloat16().float()
+    vanishes = divided == -1
+    return weight.where(vanishes, divided), (gain / (1 + divided)).masked_fill(vanishes, 1)
 
 
 def _channel_scales(model: Model, text: Text, strength: float, ranks: Ranks) -> dict[str, Tensor]:

@@ -58,12 +58,13 @@ def _input_steps(model: Model) -> dict[str, str]:
         "self_attn.q_proj.weight": "input_layernorm",
         "self_attn.o_proj.weight": "self_attn.attention",
     }
+    norm = model.config.layers[0].mlp_norm
     dense = {
-        "mlp.gate_proj.weight": "post_attention_layernorm",
+        "mlp.gate_proj.weight": norm,
         "mlp.down_proj.weight": "mlp.swiglu",
     }
     sparse = {
-        "mlp.experts.gate_up_proj": "post_attention_layernorm",
+        "mlp.experts.gate_up_proj": norm,
         "mlp.experts.down_proj": "mlp.experts.swiglu",
     }
     return {

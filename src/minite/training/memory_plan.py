@@ -139,6 +139,7 @@ def _activation_bytes(model: ModelConfig, tokens: int, recompute: bool, is_ample
     """What the layers keep for the backward pass, and the most that one step of it adds."""
     hidden, queries = model.hidden_size, model.num_heads * model.head_dim
     attention = 4 * hidden + 3 * queries + 4 * model.num_kv_heads * model.head_dim
+    attention += 2 * hidden * model.post_norms
     sparse_mlp = model.top_k * (3 * model.expert_size + hidden)
     widths = [
         attention + (sparse_mlp if index in model.sparse_layers else 3 * model.intermediate_size)

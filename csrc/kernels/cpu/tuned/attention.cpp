@@ -77,7 +77,7 @@ void attend_block(const AttendArgs& args, QueryBlock& block, int64_t sequence, i
   const int64_t keys = args.k_offsets[sequence + 1] - args.k_offsets[sequence];
   const int64_t q_at = row * q_width + first_head * shape.head_dim;
   block.start({args.q + q_at, q_width}, tokens, keys - (args.q_offsets[sequence + 1] - row));
-  for (int64_t first = 0; block.tile_keys(first) > 0; first += kPageTokens) {
+  for (int64_t first = block.first_tile(); block.tile_keys(first) > 0; first += kPageTokens) {
     const int64_t at = (args.k_offsets[sequence] + first) * kv_width + head * shape.head_dim;
     block.add_tile(first, {args.k + at, kv_width}, {args.v + at, kv_width});
   }
@@ -112,14 +112,14 @@ void decode_tasks(const DecodeArgs& args, int64_t begin, int64_t end) {
         cache.prefetch_page(pages[first / kPageTokens], head, side,
                             std::min<int64_t>(kPageTokens, position + 1 - first));
     };
-    fetch_tile(0);
+    fetch_tile(first_visible(shape.window, position) / kPageTokens * kPageTokens);
     const int64_t last_page = pages[position / kPageTokens];
     encode_token(input, cache, row, head, keys.at(),
                  cache.entry(last_page, head, KvSide::kKey, position),
                  cache.entry(last_page, head, KvSide::kValue, position));
     for (int i = 0; i < group; ++i) rotate_head(input, row, head * group + i, queries.at(i * dim));
     block.start({queries.at(), 0}, 1, position);
-    for (int64_t first = 0; first <= position; first += kPageTokens) {
+    for (int64_t first = block.first_tile(); first <= position; first += kPageTokens) {
       const int64_t page = pages[first / kPageTokens];
       const int64_t count = block.tile_keys(first);
       if (const int64_t next = first + kPageTokens; next <= position) fetch_tile(next);

@@ -51,7 +51,7 @@ void norm_backward(const Bf16* x, const Bf16* gain, int64_t k, float epsilon, fl
 void rotate_head_backward(const RotateBackwardArgs& args, int64_t row, int head, float* grad,
                           float* grad_gains) {
   const QkvArgs& input = args.input;
-  const auto [heads, kv_heads, dim, format] = input.shape;
+  const auto [heads, kv_heads, dim, format, window] = input.shape;
   const int half = dim / 2;
   const bool query = head < heads;
   const Bf16* grad_out = query ? args.grad_q + (row * heads + head) * dim
@@ -121,8 +121,10 @@ class Backward final : public BackwardKernels {
           const Floats gate = load(args.gate_up + at);
           const Floats up = load(args.gate_up + at + k);
           const Floats grad = load(args.grad_values + row * k + i);
-          const Floats open = sigmoid(gate);
-          store(args.grad_gate_up + at, grad * up * open * (1.0F + gate * (1.0F - open)));
+          const Floats open = sigmoid(args.gelu ? gelu_logits(gate) : gate);
+          const Floats steep =
+              args.gelu ? gate * (kGeluLinear + 3 * kGeluCubic * (gate * gate)) : gate;
+          store(args.grad_gate_up + at, grad * up * open * (1.0F + steep * (1.0F - open)));
           store(args.grad_gate_up + at + k, grad * gate * open);
         }
       }

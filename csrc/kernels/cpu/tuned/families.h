@@ -30,5 +30,6 @@ MINITE_SIMD float inverse_rms(const Bf16* x, int64_t count, float epsilon) {
 }
 
 MINITE_SIMD Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+MINITE_SIMD Floats gelu_logits(Floats x) { return x * (kGeluLinear + kGeluCubic * (x * x)); }
 
 MINITE_SIMD_END

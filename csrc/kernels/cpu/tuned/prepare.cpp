@@ -9,11 +9,12 @@ namespace {
 // Returns the row's values: `out`, or the input itself if nothing needs writing.
 const Bf16* run_row_op(const PrepareArgs& args, int64_t row, Bf16* out) {
   const int64_t k = args.k;
-  if (args.op == RowOp::kSwiGlu) {
+  if (is_gated(args.op)) {
+    const bool gelu = args.op == RowOp::kGeGlu;
     const Bf16* gates = args.x + 2 * row * k;
     for (int64_t i = 0; i < k; i += kWidth) {
       const Floats gate = load(gates + i);
-      store(out + i, (gate * sigmoid(gate)) * load(gates + k + i));
+      store(out + i, (gate * sigmoid(gelu ? gelu_logits(gate) : gate)) * load(gates + k + i));
     }
     return out;
   }

@@ -19,6 +19,7 @@ MINITE_SIMD Words gather_blocks(const Bf16* const* rows, int64_t at, int index) 
 QueryBlock::QueryBlock(AttentionShape shape, int64_t most_tokens)
     : group_(shape.heads / shape.kv_heads),
       dim_(shape.head_dim),
+      window_(shape.window),
       keys_(dim_ * kPageTokens),
       queries_(most_tokens * group_ * dim_),
       weights_(most_tokens * group_ * kPageTokens),
@@ -62,12 +63,14 @@ void QueryBlock::transpose_keys(Strided<const Bf16> keys, int64_t count, int64_t
 }
 
 // Turns a row's scores into weights, and brings its earlier sums to the same largest score.
-void QueryBlock::weigh(int64_t row, int64_t visible) {
+// It sees the tile's keys from `hidden` up to `visible`.
+void QueryBlock::weigh(int64_t row, int64_t hidden, int64_t visible) {
   float* weights = weights_.at(row * kPageTokens);
   float* totals = totals_.at(row * kSumLanes);
   const int64_t last = (visible - 1) / kWidth * kWidth;
   const Ints inside = lane_numbers() < static_cast<int32_t>(visible - last);
   store(weights + last, inside ? load(weights + last) : splat(-kInfinity));
+  std::fill_n(weights, hidden, -kInfinity);
 
   const float before = *largest_.at(row);
   Floats lanes = splat(before);
@@ -93,27 +96,38 @@ void QueryBlock::add_tile(int64_t first_key, Strided<const Bf16> keys, Strided<c
   const auto visible = [&](int64_t token) {
     return std::min(count, position_ + token + 1 - first_key);
   };
+  const auto hidden = [&](int64_t token) {
+    return std::max<int64_t>(0, first_visible(window_, position_ + token) - first_key);
+  };
   const int64_t first_token = std::max<int64_t>(0, first_key - position_);
+  int64_t end_token = tokens_;
+  while (hidden(end_token - 1) >= count) --end_token;
   const int64_t first_row = first_token * group_;
-  const int64_t rows = tokens_ * group_ - first_row;
+  const int64_t rows = end_token * group_ - first_row;
 
   transpose_keys(keys, count, padded);
   multiply({rows, padded, dim_, false}, {queries_.at(first_row * dim_), dim_},
            Strided<const float>{keys_.at(), kPageTokens},
            {weights_.at(first_row * kPageTokens), kPageTokens});
-  for (int64_t token = first_token; token < tokens_; ++token) {
-    for (int64_t head = 0; head < group_; ++head) weigh(token * group_ + head, visible(token));
+  for (int64_t token = first_token; token < end_token; ++token) {
+    for (int64_t head = 0; head < group_; ++head)
+      weigh(token * group_ + head, hidden(token), visible(token));
   }
 
-  // Each token stops at its own last key: a zero weight would not hide a later NaN.
-  const Strided<const float> weights{weights_.at(), kPageTokens};
-  const Strided<float> sums{sums_.at(), dim_};
-  const int64_t shared = visible(first_token);
-  multiply({rows, dim_, shared, true}, weights.from(first_row, 0), values, sums.from(first_row, 0));
-  for (int64_t token = first_token + 1; token < tokens_ && shared < count; ++token) {
-    multiply({group_, dim_, visible(token) - shared, true}, weights.from(token * group_, shared),
-             values.from(shared, 0), sums.from(token * group_, 0));
-  }
+  // Each token takes just its own keys, in order: a zero weight would not hide another's NaN.
+  const auto add_values = [&](int64_t token, int64_t tokens, int64_t begin, int64_t end) {
+    if (begin >= end) return;
+    multiply({tokens * group_, dim_, end - begin, true},
+             Strided<const float>{weights_.at(token * group_ * kPageTokens + begin), kPageTokens},
+             values.from(begin, 0), {sums_.at(token * group_ * dim_), dim_});
+  };
+  const int64_t shared_begin = hidden(end_token - 1);
+  const int64_t shared_end = std::max(shared_begin, visible(first_token));
+  for (int64_t token = first_token; token < end_token; ++token)
+    add_values(token, 1, hidden(token), std::min(shared_begin, visible(token)));
+  add_values(first_token, end_token - first_token, shared_begin, shared_end);
+  for (int64_t token = first_token; token < end_token; ++token)
+    add_values(token, 1, shared_end, visible(token));
 }
 
 void QueryBlock::finish(Strided<Bf16> out, Strided<float> log_sum_exp) const {

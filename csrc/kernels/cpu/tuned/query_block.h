@@ -15,6 +15,11 @@ class QueryBlock {
   // A row of `queries` is one token's heads. The first token is at `position`.
   void start(Strided<const Bf16> queries, int64_t tokens, int64_t position);
 
+  // Where the first tile that any of the tokens sees starts.
+  [[nodiscard]] int64_t first_tile() const {
+    return first_visible(window_, position_) / kPageTokens * kPageTokens;
+  }
+
   // How many keys the tile that starts at `first_key` has to hold; none when it is past the end.
   [[nodiscard]] int64_t tile_keys(int64_t first_key) const {
     return std::min<int64_t>(kPageTokens, position_ + tokens_ - first_key);
@@ -27,10 +32,11 @@ class QueryBlock {
 
  private:
   void transpose_keys(Strided<const Bf16> keys, int64_t count, int64_t padded);
-  void weigh(int64_t row, int64_t visible);
+  void weigh(int64_t row, int64_t hidden, int64_t visible);
 
   int64_t group_;
   int64_t dim_;
+  int window_;
   int64_t tokens_ = 0;
   int64_t position_ = 0;
   Scratch<float> keys_;  // [dim, kPageTokens]

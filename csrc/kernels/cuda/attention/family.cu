@@ -10,6 +10,7 @@ class Attention final : public AttentionKernels {
   explicit Attention(bool portable) : portable_(portable) {}
 
   std::string refusal(AttentionShape shape) const override {
+    if (shape.window > 0) return "attention on the GPU has no sliding window; use device=cpu";
     if (shape.head_dim == 64 || shape.head_dim == 128) return "";
     return "attention on the GPU takes a head size of 64 or 128, got " +
            std::to_string(shape.head_dim) + "; use device=cpu";

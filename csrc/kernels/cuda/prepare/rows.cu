@@ -47,7 +47,7 @@ struct Row {
     for (int i = 0; i < kBlocks; ++i) values[i] = load(args.x + row * args.k, i);
   }
 
-  __device__ void swiglu() {
+  __device__ void gate() {
     if (live) wait_for_inputs();
     Block16 up[kBlocks];
 #pragma unroll
@@ -57,7 +57,8 @@ struct Row {
     }
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      values[i].combine(up[i], swiglu_pair);
+      if constexpr (kOp == RowOp::kSwiGlu) values[i].combine(up[i], swiglu_pair);
+      if constexpr (kOp == RowOp::kGeGlu) values[i].combine(up[i], geglu_pair);
     }
   }
 
@@ -152,7 +153,7 @@ __global__ void __launch_bounds__(1024)
     Row<kOp, kBlocks> row{args, exchange, pass == 1};
     if constexpr (kOp == RowOp::kCopy) row.copy();
     if constexpr (kOp == RowOp::kNorm) row.norm();
-    if constexpr (kOp == RowOp::kSwiGlu) row.swiglu();
+    if constexpr (is_gated(kOp)) row.gate();
     if (args.values != nullptr) row.store(args.values);
     if (args.format.activations != NumberFormat::kBf16) row.template quantize<kUsual>(widened);
     if (pass == 0) __syncthreads();
@@ -170,7 +171,7 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
   const bool narrow = !plain && widened == Widened::kE4M3;
   // Blocks start early, on the few multiprocessors that the kernel before left idle. Where two on
   // each are enough, asking for memory keeps more from crowding onto one.
-  const bool spreads = narrow && kOp != RowOp::kSwiGlu && args.rows > 32 && args.rows <= 64;
+  const bool spreads = narrow && !is_gated(kOp) && args.rows > 32 && args.rows <= 64;
   const auto run = [&](auto* kernel, int block_warps, int blocks = 1) {
     const LaunchShape shape{.grid = dim3(args.rows, blocks),
                             .block = dim3(32 * block_warps),
@@ -180,19 +181,22 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
     launch("prepare", kernel, shape, stream, args, widened);
   };
   const bool usual = narrow || plain;
-  const bool short_row = 32 * warps <= kShortRowThreads;
-  const bool few = compute_major() >= 9 && args.rows <= 32;
-  const bool in_clusters = kOp == RowOp::kSwiGlu || (kOp == RowOp::kCopy && !short_row);
-  if (few && narrow && (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
-    return prepare_quarters(args, stream);
-  }
-  if (few && usual && short_row) return run(prepare_kernel<kOp, 1, true, true>, warps);
-  if (few && plain && kOp != RowOp::kNorm) {
-    return run(prepare_kernel<kOp, 1, true, true>, 4, ceil_div(warps, 4));
-  }
-  // A thread with two blocks has more loads in flight, and half the threads fit beside a GEMM.
-  if (short_row || (kOp != RowOp::kNorm && warps <= 32 && args.rows <= 256)) {
-    return run(usual ? prepare_kernel<kOp, 1, true> : prepare_kernel<kOp, 1, false>, warps);
+  // GeGLU has only the last form, which takes any shape: each form is slow to compile.
+  if constexpr (kOp != RowOp::kGeGlu) {
+    const bool short_row = 32 * warps <= kShortRowThreads;
+    const bool few = compute_major() >= 9 && args.rows <= 32;
+    const bool in_clusters = kOp == RowOp::kSwiGlu || (kOp == RowOp::kCopy && !short_row);
+    if (few && narrow && (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
+      return prepare_quarters(args, stream);
+    }
+    if (few && usual && short_row) return run(prepare_kernel<kOp, 1, true, true>, warps);
+    if (few && plain && kOp != RowOp::kNorm) {
+      return run(prepare_kernel<kOp, 1, true, true>, 4, ceil_div(warps, 4));
+    }
+    // A thread with two blocks has more loads in flight, and half the threads fit beside a GEMM.
+    if (short_row || (kOp != RowOp::kNorm && warps <= 32 && args.rows <= 256)) {
+      return run(usual ? prepare_kernel<kOp, 1, true> : prepare_kernel<kOp, 1, false>, warps);
+    }
   }
   run(usual ? prepare_kernel<kOp, 2, true> : prepare_kernel<kOp, 2, false>, ceil_div(warps, 2));
 }
@@ -202,6 +206,7 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
 void prepare_rows(const PrepareArgs& args, Widened widened, Stream stream) {
   if (args.op == RowOp::kNorm) return prepare_with<RowOp::kNorm>(args, widened, stream);
   if (args.op == RowOp::kSwiGlu) return prepare_with<RowOp::kSwiGlu>(args, widened, stream);
+  if (args.op == RowOp::kGeGlu) return prepare_with<RowOp::kGeGlu>(args, widened, stream);
   prepare_with<RowOp::kCopy>(args, widened, stream);
 }
 

@@ -14,6 +14,13 @@ __device__ __forceinline__ uint32_t swiglu_pair(uint32_t gate, uint32_t up) {
   return pack_bf16(silu(low_bf16(gate)) * low_bf16(up), silu(high_bf16(gate)) * high_bf16(up));
 }
 
+__device__ __forceinline__ uint32_t geglu_pair(uint32_t gate, uint32_t up) {
+  const auto gelu = [](float x) {
+    return x * reciprocal_approx(1.0F + exp2_approx(gelu_logit(x) * -kLog2E));
+  };
+  return pack_bf16(gelu(low_bf16(gate)) * low_bf16(up), gelu(high_bf16(gate)) * high_bf16(up));
+}
+
 __device__ __forceinline__ uint32_t add_pair(uint32_t a, uint32_t b) {
   const __nv_bfloat162 sum = __hadd2_rn(reinterpret_cast<const __nv_bfloat162&>(a),
                                         reinterpret_cast<const __nv_bfloat162&>(b));

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from minite.model.families import llama, qwen2, qwen3, qwen3_moe
+from minite.model.families import gemma3, llama, mistral, qwen2, qwen3, qwen3_moe, smollm3
 from minite.model.keys import Keys
 
 
@@ -23,8 +23,11 @@ class Family(Protocol):
 
 
 FAMILIES: dict[str, Family] = {
+    "gemma3_text": gemma3,
     "llama": llama,
+    "mistral": mistral,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
+    "smollm3": smollm3,
 }

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from minite.model.families import qwen2
 from minite.model.keys import Keys, flag
 
 ARCHITECTURE = "Qwen3ForCausalLM"
-DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128}
+DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}
 
 
 def settings(config: Keys) -> dict[str, Any]:
     biased = flag(config, "attention_bias")
-    return {"qk_norm": True, "qkv_bias": biased, "out_bias": biased}
+    windows = qwen2.upper_windows(config)
+    return {"qk_norm": True, "qkv_bias": biased, "out_bias": biased, "windows": windows}

@@ -7,11 +7,18 @@ from minite.model.keys import Keys, flag, size
 from minite.support.errors import InputError
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"
-DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "intermediate_size": 6144}
+DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "intermediate_size": 6144,
+    "sliding_window": 4096,
+}
 
 
 def settings(config: Keys) -> dict[str, Any]:
-    return qwen3.settings(config) | _mixture(config)
+    # Here a window is for all layers, whatever these keys say.
+    uniform = {key: value for key, value in config.items() if key != "layer_types"}
+    return qwen3.settings(uniform | {"max_window_layers": 0}) | _mixture(config)
 
 
 def _mixture(config: Keys) -> dict[str, Any]:
