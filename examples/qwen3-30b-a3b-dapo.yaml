@@ -9,6 +9,7 @@ data:
   path: dapo-math-17k.parquet # In verl's layout, with each problem once.
 reward: math
 recipe: nvfp4,kv_cache=fp8
+# Add warm_start.steps=400 if each card has room for a second, BF16 model of 57 GiB.
 steps: 1000
 out: runs/qwen3-30b-a3b-dapo
 micro_batch_tokens: 24576

@@ -9,6 +9,8 @@ data:
   path: dapo-math-17k.parquet # In verl's layout, with each problem once.
 reward: math
 recipe: nvfp4,kv_cache=fp8
+warm_start:
+  steps: 400
 steps: 600
 out: runs/qwen3-4b-dapo
 micro_batch_tokens: 20480

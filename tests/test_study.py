@@ -55,6 +55,7 @@ def test_the_example_configs_run_at_reduced_size(
     shutil.copytree(tiny_folder(family, vocab_size=vocab_size), model, dirs_exist_ok=True)
     changes = [f"model.path={model}", f"data.path={shared}/data/dapo_math_17k/train_6k.parquet"]
     changes += [f"out={tmp_path}/run", "steps=1", "rollout.prompts=1", "rollout.max_new_tokens=4"]
+    changes += ["warm_start.steps=1", "warm_start.prompts=1"]
     config = Path(__file__).parents[1] / "examples" / f"qwen3-{name}-dapo.yaml"
     status, printed, error = cli("train", config, *changes, "log.tensorboard=false", "--json")
     assert status == 0 and json.loads(printed)["gap_max_abs"] == 0, error
