@@ -59,9 +59,9 @@ struct PrepareArgs {
   float epsilon = 0;
   Bf16* values = nullptr;  // [rows, k]; optional when the activations are quantised
   LinearFormat format;
-  const float* amax =
-      nullptr;      // one amax for all rows (larger values saturate); null: each row's own
-  Operand operand;  // written when the activations are quantised
+  const float* amax = nullptr;  // larger values saturate; null: each row's own
+  Operand operand;              // written when the activations are quantised
+  int64_t amax_stride = 0;      // 0: one amax for all rows; 1: one for each
 };
 
 // out = bf16(fma(sum, x multiplier * weight multiplier, bias)); an absent multiplier is 1.

@@ -31,10 +31,13 @@ std::vector<Bf16> run_row_op(const PrepareArgs& args, int64_t row) {
 }
 
 // Writes the row's rounded values and returns their multiplier.
-float quantize_row(const PrepareArgs& args, const std::vector<Bf16>& values, Bf16* out) {
+float quantize_row(const PrepareArgs& args, int64_t row, const std::vector<Bf16>& values) {
+  Bf16* out = static_cast<Bf16*>(args.operand.data) + row * args.k;
   float own_amax = 0;
   for (const Bf16 value : values) own_amax = max_magnitude(own_amax, to_float(value));
-  const float amax = args.amax != nullptr && std::isfinite(own_amax) ? *args.amax : own_amax;
+  const float amax = args.amax != nullptr && std::isfinite(own_amax)
+                         ? args.amax[row * args.amax_stride]
+                         : own_amax;
   if (args.format.activations == NumberFormat::kFp8) {
     const float encode = fp8_encode_scale(amax);
     for (int64_t i = 0; i < args.k; ++i)
@@ -123,8 +126,7 @@ class Gemm final : public GemmBackend {
       const std::vector<Bf16> values = run_row_op(args, row);
       if (args.values != nullptr) std::ranges::copy(values, args.values + row * args.k);
       if (args.format.activations == NumberFormat::kBf16) continue;
-      args.operand.multipliers[row] =
-          quantize_row(args, values, static_cast<Bf16*>(args.operand.data) + row * args.k);
+      args.operand.multipliers[row] = quantize_row(args, row, values);
     }
   }
 

@@ -203,8 +203,11 @@ void for_expert_batches(const Linear& linear, const at::Tensor& weights,
 void pack_linear(const Linear& linear, std::span<const at::Tensor> parts, const at::Tensor& amax,
                  const at::Tensor& feedback) {
   if (linear.experts == 0) return pack_matrices(linear, parts, amax, feedback);
+  int64_t first = 0;
   for_expert_batches(linear, parts.front(), [&](const Linear& some, const at::Tensor& weights) {
-    pack_matrices(some, {&weights, 1}, {}, feedback);
+    pack_matrices(some, {&weights, 1}, amax.defined() ? amax.narrow(0, first, some.experts) : amax,
+                  feedback);
+    first += some.experts;
   });
 }
 
@@ -252,13 +255,28 @@ Prepared prepare_rows(const Engine& engine, LinearFormat format, const RowInput&
                 .format = format,
                 .amax = pointer<float>(amax),
                 .operand = {quantised ? result.data.data_ptr() : nullptr,
-                            pointer<float>(result.multipliers)}},
+                            pointer<float>(result.multipliers)},
+                .amax_stride = amax.defined() && amax.numel() > 1 ? 1 : 0},
                engine.stream());
   return result;
 }
 
-Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_values) {
+at::Tensor own_input_amax(const Linear& linear, const RowInput& input) {
+  const bool fixed = linear.input_amax.defined() && !linear.calibrating;
+  if (linear.policy.activations == NumberType::kBf16 || fixed) return {};
+  return amax_of(linear.engine, prepare_rows(linear.engine, {}, input, {}, true).values,
+                 /*per_row=*/linear.policy.activation_outer != Outer::kTensor);
+}
+
+Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_values,
+                       const at::Tensor& agreed) {
   const Engine& engine = linear.engine;
+  if (agreed.defined()) {
+    if (linear.calibrating && agreed.numel() > 0) {
+      linear.input_amax.copy_(at::maximum(linear.input_amax, agreed.amax(0)));
+    }
+    return prepare_rows(engine, linear.format(), input, agreed, keep_values);
+  }
   const bool by_batch = linear.policy.activations != NumberType::kBf16 &&
                         linear.policy.activation_outer == Outer::kTensor;
   if (!by_batch && !linear.calibrating) {

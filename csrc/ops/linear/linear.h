@@ -117,12 +117,17 @@ struct Prepared {
   Groups groups{};           // for a layer of experts
 };
 
-// `amax` is one scale for all rows; undefined, each row has its own.
+// `amax` is [1] or [rows]; undefined, each row has its own.
 Prepared prepare_rows(const Engine& engine, LinearFormat format, const RowInput& input,
                       const at::Tensor& amax, bool keep_values);
 
-// prepare_rows with the activation scale that the layer's policy asks for.
-Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_values);
+// The amax that prepare_input would find in this input: [rows] or [1]. Undefined if it needs none.
+at::Tensor own_input_amax(const Linear& linear, const RowInput& input);
+
+// prepare_rows with the activation scale that the layer's policy asks for. If the input is only
+// some columns of its rows, `agreed` is the largest own_input_amax over all of them.
+Prepared prepare_input(const Linear& linear, const RowInput& input, bool keep_values,
+                       const at::Tensor& agreed = {});
 
 // BF16 [rows, n], with a row for each of input.groups.sources if there are any.
 at::Tensor multiply(const Linear& linear, const Prepared& input);

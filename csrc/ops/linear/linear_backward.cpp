@@ -23,13 +23,13 @@ at::Tensor values_of(const Linear& linear, const LinearBackwardInput& input) {
 }
 
 // The numbers that the forward GEMM saw.
-at::Tensor rounded_values(const Linear& linear, const at::Tensor& values) {
+at::Tensor rounded_values(const Linear& linear, const at::Tensor& values,
+                          const at::Tensor& agreed) {
   const LinearPolicy& policy = linear.policy;
   if (policy.activations == NumberType::kBf16) return values;
-  const at::Tensor amax =
-      linear.input_amax.defined()
-          ? linear.input_amax
-          : amax_of(linear.engine, values, policy.activation_outer == Outer::kRow);
+  at::Tensor amax = linear.input_amax.defined() ? linear.input_amax : agreed;
+  if (!amax.defined())
+    amax = amax_of(linear.engine, values, policy.activation_outer == Outer::kRow);
   if (policy.activations == NumberType::kFp8) return round_to_fp8(values, amax);
   return round_to_nvfp4(linear.engine, values, {policy.rule, amax});
 }
@@ -43,7 +43,7 @@ LinearGradients bf16_backward(const Linear& linear, const LinearBackwardInput& i
   if (input.wants_weight) {
     at::Tensor values = values_of(linear, input);
     if (linear.policy.backward == BackwardMode::kDequantized) {
-      values = rounded_values(linear, values);
+      values = rounded_values(linear, values, input.agreed_amax);
     }
     if (input.groups.sources.defined()) values = values.index_select(0, input.groups.sources);
     result.weight =

@@ -19,6 +19,7 @@ struct LinearBackwardInput {
   at::Tensor values{};                    // the forward pass's BF16 input, [rows, k]
   at::Tensor gate_up{};                   // in place of values: what SwiGLU makes them from
   at::Tensor multipliers{};               // that input's, if it was quantised
+  at::Tensor agreed_amax{};               // as prepare_input took it
   Groups groups{};                        // with experts
   at::Tensor grad_output{};               // BF16 [rows, n]
   at::Tensor grad_amax{};                 // of grad_output, if its producer knows it

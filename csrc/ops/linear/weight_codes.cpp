@@ -54,12 +54,13 @@ at::Tensor shared_amax(const LinearPolicy& policy, std::span<const at::Tensor> p
 WeightCodes quantize_weight(const Engine& engine, const LinearPolicy& policy,
                             const at::Tensor& weight, const at::Tensor& agreed,
                             const at::Tensor& feedback) {
+  const at::Tensor amax = agreed.defined() ? agreed : weight_amax(engine, policy, weight);
   if (policy.weights == NumberType::kFp8) {
-    const at::Tensor amax = weight_amax(engine, policy, weight);
-    return {quantize_fp8(engine, weight.flatten(0, -2), amax), amax, fp8_multipliers(amax)};
+    return {
+        quantize_fp8(engine, weight.flatten(0, -2), amax.expand(row_shape(weight)).contiguous()),
+        amax, fp8_multipliers(amax)};
   }
   const bool feeds_back = feedback.defined() && !policy.weight_tiles;
-  const at::Tensor amax = agreed.defined() ? agreed : weight_amax(engine, policy, weight);
   return {
       quantize(engine, weight.flatten(0, -2), amax_by_row(amax, weight), policy.rule,
                policy.weight_tiles, feeds_back ? checked_table(feedback, weight) : at::Tensor()),

@@ -28,9 +28,10 @@ at::Tensor weight_amax(const Engine& engine, const LinearPolicy& policy, const a
 // or expert has its own scale, so that there is nothing to agree on.
 at::Tensor shared_amax(const LinearPolicy& policy, std::span<const at::Tensor> pieces);
 
-// With `agreed`, from shared_amax, `weight` may be only some of the rows. With `feedback` (see
-// format/feedback.h), which experts share, values round for the error in the layer's output. 2D
-// blocks take none, as their rows cannot choose scales apart, and FP8 always rounds to nearest.
+// With `agreed`, the whole weight's amax, `weight` may be only some rows or columns. With
+// `feedback` (see format/feedback.h), which experts share, values round for the error in the
+// layer's output. 2D blocks take none, as their rows cannot choose scales apart, and FP8 always
+// rounds to nearest.
 WeightCodes quantize_weight(const Engine& engine, const LinearPolicy& policy,
                             const at::Tensor& weight, const at::Tensor& agreed = {},
                             const at::Tensor& feedback = {});

@@ -32,17 +32,41 @@ class PackedLinear:
     def pack(
         self, weight: Tensor, *, bias: Tensor | None = None, amax: Tensor | None = None
     ) -> None:
-        """`amax` is as for `quantize_weight`."""
+        """For a part of a weight, `amax` is the largest `own_weight_amax` of all parts."""
         self._core.pack(weight, bias, amax)
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self._core.forward(inputs)
+    def own_weight_amax(self, weight: Tensor) -> Tensor | None:
+        """One for each outer scale. None for BF16 weights."""
+        return self._core.own_weight_amax(weight)
+
+    def own_rows_amax(self, inputs: Inputs) -> Tensor | None:
+        """One for each outer scale of the input. None if no scale follows from the input."""
+        return self._core.own_rows_amax(inputs)
+
+    def unpack(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, block scales and multipliers that `forward` reads, row by row."""
+        return self._core.unpack()
+
+    def forward(self, inputs: Inputs, *, amax: Tensor | None = None) -> Tensor:
+        """For some columns of an input, `amax` is the largest `own_rows_amax` of all columns."""
+        return self._core.forward(inputs, amax)
 
     def backward(
-        self, inputs: Inputs, weight: Tensor, grad: Tensor, *, wants_input: bool, wants_weight: bool
+        self,
+        inputs: Inputs,
+        weight: Tensor,
+        grad: Tensor,
+        *,
+        wants_input: bool,
+        wants_weight: bool,
+        amax: Tensor | None = None,
+        total: Tensor | None = None,
     ) -> Sequence[Tensor | None]:
-        """The gradients of x (of its rows, with sources), the weight and the gain."""
-        return self._core.backward(inputs, weight, grad, wants_input, wants_weight)
+        """The gradients of x (of its rows, with sources), the weight and the gain.
+
+        The weight's is added to the FP32 `total`, if there is one.
+        """
+        return self._core.backward(inputs, weight, grad, wants_input, wants_weight, amax, total)
 
     def input_amax(self) -> Tensor:
         """Of a layer with a static activation scale. Writing to it sets the scale."""

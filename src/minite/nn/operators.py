@@ -74,11 +74,7 @@ def _project_backward(
 ) -> list[Tensor]:
     """Those wanted of the gradients of x, the gain and the weight."""
     projection = Projection.find(handle)
-    if projection.version != int(version):
-        raise RuntimeError(
-            f"{projection.name} was repacked between this forward pass and its backward pass: "
-            "call backward() before an optimiser step or a sync"
-        )
+    projection.check_version(int(version))
     grad_x, grad_weight, grad_gain = projection.backward(
         (x, gain, offsets, sources), weight, grad, wants_input, wants_weight
     )

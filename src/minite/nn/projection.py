@@ -3,9 +3,10 @@
 import itertools
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -14,6 +15,21 @@ from minite.quant.recipe import check_backward
 from minite.support.errors import InputError
 
 BLOCK = 16
+_KERNEL_ALIGNMENT = 64
+
+
+class Split(NamedTuple):
+    """How the ranks of a group share one weight. They must all pack and multiply together."""
+
+    group: Any
+    along_input: bool
+    """Whether each has some of its columns and of the input's, or else some of its rows."""
+
+    def largest(self, amax: Tensor | None) -> Tensor | None:
+        if amax is not None and amax.numel():
+            # Magnitudes order as their bits do, and so NaN wins on every back end.
+            dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group=self.group)
+        return amax
 
 
 def padded_shape(shape: Sequence[int], policy: dict[str, str]) -> list[int]:
@@ -33,6 +49,7 @@ class Projection:
     _numbers = itertools.count()
     core: PackedLinear
     """From the first `pack` on."""
+    split: Split | None = None
 
     def __init__(self, layer: Any, name: str, policy: dict[str, str], op: str = "copy") -> None:
         self.name, self.policy, self.op = name, policy, op
@@ -77,7 +94,10 @@ class Projection:
             )
             self._form = form
         bias = None if bias is None else _widen(bias, self._padded[-2])
-        self.core.pack(self._pad_weight(weight), bias=bias, amax=amax)
+        weight = self._pad_weight(weight)
+        if self.split and (self.split.along_input or self.policy["weight_outer"] != "row"):
+            amax = self.split.largest(self.core.own_weight_amax(weight))
+        self.core.pack(weight, bias=bias, amax=amax)
         if self.input_amax is not None:
             self.core.input_amax().fill_(self.input_amax)
         self.version += 1
@@ -96,26 +116,53 @@ class Projection:
                     x, {"weights": "bf16"}, op=self.op, gain=gain, epsilon=self.epsilon
                 ).data
             self.observer(x)
-        out = self.core.forward(self._pad_inputs(inputs))
-        return _narrow(out, self._shape[-2])
+        inputs = self._pad_inputs(inputs)
+        return _narrow(self.core.forward(inputs, amax=self._agreed(inputs)), self._shape[-2])
+
+    def check_version(self, version: int) -> None:
+        """Before a backward pass, with the version that its forward pass ran."""
+        if version != self.version:
+            raise RuntimeError(
+                f"{self.name} was repacked between this forward pass and its backward pass: "
+                "call backward() before an optimiser step or a sync"
+            )
 
     def backward(
-        self, inputs: Inputs, weight: Tensor, grad: Tensor, wants_input: bool, wants_weight: bool
+        self,
+        inputs: Inputs,
+        weight: Tensor,
+        grad: Tensor,
+        wants_input: bool,
+        wants_weight: bool,
+        totals: Sequence[Tensor] = (),
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of x (of its rows, with sources), the weight and the gain."""
+        """The gradients of x (of its rows, with sources), the weight and the gain.
+
+        With `totals`, one for each matrix, the weight's is added to those and not returned.
+        """
         n, k = self._shape[-2:]
+        padded = self._pad_inputs(inputs)
+        rounds = wants_weight and self.policy["backward"] == "dequantized"
+        total = totals[0] if totals and self._can_add_to(totals[0]) else None
         grad_x, grad_weight, grad_gain = self.core.backward(
-            self._pad_inputs(inputs),
+            padded,
             self._pad_weight(weight),
             _widen(grad, self._padded[-2]),
             wants_input=wants_input,
             wants_weight=wants_weight,
+            amax=self._agreed(padded) if rounds else None,
+            total=total,
         )
         if grad_x is not None:
             grad_x = _narrow(grad_x, inputs[0].shape[1])
-        if grad_weight is not None:
+        if grad_weight is None or not wants_weight or total is not None:
+            grad_weight = None
+        elif totals:
+            torch._foreach_add_(list(totals), grad_weight[..., :n, :k].reshape(-1, n, k).unbind())
+            grad_weight = None
+        else:
             grad_weight = grad_weight[..., :n, :k].to(weight.dtype).contiguous()
-        return grad_x if wants_input else None, grad_weight if wants_weight else None, grad_gain
+        return grad_x if wants_input else None, grad_weight, grad_gain
 
     def set_input_amax(self, amax: float | None) -> None:
         self.input_amax = amax
@@ -136,6 +183,16 @@ class Projection:
     @property
     def is_static(self) -> bool:
         return self.policy["activation_outer"] == "static" and self.policy["activations"] != "bf16"
+
+    def _agreed(self, inputs: Inputs) -> Tensor | None:
+        if self.split and self.split.along_input:
+            return self.split.largest(self.core.own_rows_amax(inputs))
+        return None
+
+    def _can_add_to(self, total: Tensor) -> bool:
+        """Whether the GEMM itself can."""
+        ready = total.is_contiguous() and total.data_ptr() % _KERNEL_ALIGNMENT == 0
+        return ready and total.dtype == torch.float32 and list(total.shape) == self._padded
 
     def _pad_inputs(self, inputs: Inputs) -> Inputs:
         # Only a plain input can be padded: the layers refuse other widths for a norm or SwiGLU.

@@ -59,7 +59,8 @@ void store_activations(const GroupCodes& codes, Floats scales, int64_t blocks,
 float quantize_row(const PrepareArgs& args, int64_t row, const Bf16* values) {
   const int64_t k = args.k;
   const float own_amax = amax_of(values, k);
-  const float amax = args.amax != nullptr && own_amax <= kFloatMax ? *args.amax : own_amax;
+  const float amax =
+      args.amax != nullptr && own_amax <= kFloatMax ? args.amax[row * args.amax_stride] : own_amax;
   if (args.format.activations == NumberFormat::kFp8) {
     const float encode = fp8_encode_scale(amax);
     Bf16* out = static_cast<Bf16*>(args.operand.data) + row * k;

@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   own = magnitude_across_block(own);
   const Rule rule = args.format.rule;
-  const float amax = args.amax != nullptr && own <= kFloatMax ? *args.amax : own;
+  const float amax =
+      args.amax != nullptr && k > 0 && own <= kFloatMax ? args.amax[row * args.amax_stride] : own;
   if (threadIdx.x == 0 && k > 0) args.operand.multipliers[row] = outer_multiplier(rule, amax);
 
   const OuterScale outer = outer_scale(rule, amax);

@@ -115,7 +115,8 @@ struct Row {
     const Rule rule = kUsual ? Rule::kFp8Exact : args.format.rule;
     const bool fp8 = args.format.activations == NumberFormat::kFp8;
     const bool narrow = kUsual || widened == Widened::kE4M3;
-    const float used = choose_amax(args, rule, fp8, amax(), live, threadIdx.x == 0);
+    const float used =
+        choose_amax(args, rule, fp8, amax(), live, threadIdx.x == 0, row * args.amax_stride);
     if (fp8) {
       const float scale = fp8_encode_scale(used);
 #pragma unroll
@@ -186,7 +187,8 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
     const bool short_row = 32 * warps <= kShortRowThreads;
     const bool few = compute_major() >= 9 && args.rows <= 32;
     const bool in_clusters = kOp == RowOp::kSwiGlu || (kOp == RowOp::kCopy && !short_row);
-    if (few && narrow && (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
+    if (few && narrow && args.amax_stride == 0 &&
+        (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
       return prepare_quarters(args, stream);
     }
     if (few && usual && short_row) return run(prepare_kernel<kOp, 1, true, true>, warps);

@@ -61,10 +61,10 @@ struct RowSquares {
 };
 
 // Returns the amax by which a row is quantised, of which `own` is the largest magnitude. A thread
-// that `stores` leaves the multiplier that stands for it.
+// that `stores` leaves the multiplier that stands for it. `place` is the row's in args.amax.
 __device__ __forceinline__ float choose_amax(const PrepareArgs& args, Rule rule, bool fp8,
-                                             float own, bool live, bool stores) {
-  const float used = live && args.amax != nullptr ? *args.amax : own;
+                                             float own, bool live, bool stores, int64_t place = 0) {
+  const float used = live && args.amax != nullptr ? args.amax[place] : own;
   if (live && stores) {
     const float multiplier = fp8 ? fp8_row_multiplier(used, own) : outer_multiplier(rule, used);
     args.operand.multipliers[blockIdx.x] = own <= kFloatMax ? multiplier : own;
@@ -73,7 +73,7 @@ __device__ __forceinline__ float choose_amax(const PrepareArgs& args, Rule rule,
 }
 
 // For a few rows of quantised activations on Hopper, where `sum` is not `x`. A norm's rows must
-// be short.
+// be short, and a given amax must be one for all rows.
 void prepare_quarters(const PrepareArgs& args, Stream stream);
 
 }  // namespace minite::cuda
