@@ -63,7 +63,7 @@ def main() -> int:
 
         def work(arm: Arm) -> None:
             starts[arm.recipe, arm.warm].result()
-            run_arm(study, pool, arm, args.rate or list(task.rates))
+            run_arm(study, pool, arm, args.rate or [arm.rate_factor * lr for lr in task.rates])
 
         outcomes = [waits.submit(work, arm) for arm in chosen]
     errors = {error for outcome in outcomes if (error := outcome.exception())}

@@ -20,6 +20,8 @@ class Arm:
     """Settings of `minite train`."""
     baseline: str = "bf16"
     """The arm that it is paired with."""
+    rate_factor: float = 1.0
+    """On the task's rates."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ _RECIPES = (
     Arm("bf16", "bf16"),
     Arm("nvfp4-warm", "nvfp4", warm=True),
     Arm("nvfp4-warm-dequantized", "nvfp4", True, ("recipe.backward=dequantized",)),
+    Arm("nvfp4-warm-lora", "nvfp4", True, ("lora.rank=16",), "nvfp4-warm", rate_factor=10),
     Arm("fp8", "fp8"),
     Arm("w4a8-warm", "w4a8", warm=True),
     Arm("nvfp4", "nvfp4"),

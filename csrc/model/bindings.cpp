@@ -36,6 +36,10 @@ DecoderConfig read_config(const Settings& model, const std::vector<Settings>& la
       .expert_intermediate = size("expert_size", 0),
       .embedding_scale = static_cast<float>(model.at("embedding_scale")),
       .offset_gains = model.at("offset_gains") != 0};
+  if (model.contains("lora_rank")) {
+    config.adapters = {size("lora_rank"), static_cast<float>(model.at("lora_scale")),
+                       model.at("lora_attention") != 0, model.at("lora_mlp") != 0};
+  }
   for (const Settings& layer : layers) {
     config.layers.push_back({.epsilon = static_cast<float>(layer.at("epsilon")),
                              .qk_norm = layer.at("qk_norm") != 0,
@@ -50,8 +54,10 @@ DecoderConfig read_config(const Settings& model, const std::vector<Settings>& la
   return config;
 }
 
-Copies copies_for(bool trainable, bool sharded, bool spare_memory) {
+Copies copies_for(const DecoderConfig& config, bool trainable, bool sharded, bool spare_memory) {
   if (!trainable) return Copies::kNone;
+  // A base is in BF16 already, and lacks its adapter, which the other modes' copies must hold.
+  if (config.adapters.rank > 0) return Copies::kNeeded;
   if (sharded) return Copies::kFromMasters;
   return spare_memory ? Copies::kAll : Copies::kNeeded;
 }
@@ -61,14 +67,15 @@ Store create_store(const Settings& model, const std::vector<Settings>& layers, c
                    bool spare_memory) {
   DecoderConfig config = read_config(model, layers);
   for (size_t i = 0; i < layers.size(); ++i) config.layers[i].rope = ropes.at(i);
-  return c10::make_intrusive<PackedStore>(
-      config, read_recipe(recipe), copies_for(trainable, sharded, spare_memory), spare_memory);
+  return c10::make_intrusive<PackedStore>(config, read_recipe(recipe),
+                                          copies_for(config, trainable, sharded, spare_memory),
+                                          spare_memory);
 }
 
 // A slot's parameters with their shapes, its policy if it is a linear layer, the bytes of its copy
-// for the backward pass, and whether another slot fills it.
-using SlotFacts =
-    std::tuple<c10::Dict<std::string, std::vector<int64_t>>, TextFields, int64_t, bool>;
+// for the backward pass, whether another slot fills it, and its adapters' parameters.
+using Shapes = c10::Dict<std::string, std::vector<int64_t>>;
+using SlotFacts = std::tuple<Shapes, TextFields, int64_t, bool, Shapes>;
 
 // The slots of each block of a store that would be created so, without allocating it.
 std::vector<std::vector<SlotFacts>> plan_store(const Settings& model,
@@ -77,13 +84,14 @@ std::vector<std::vector<SlotFacts>> plan_store(const Settings& model,
                                                bool trainable, bool sharded, bool spare_memory) {
   Decoder decoder;
   decoder.config = read_config(model, layers);
-  const Copies copies = copies_for(trainable, sharded, spare_memory);
+  const Copies copies = copies_for(decoder.config, trainable, sharded, spare_memory);
   std::vector<std::vector<SlotFacts>> blocks;
   for (const Block& block : lay_out_weights(decoder, read_recipe(recipe))) {
     std::vector<SlotFacts>& slots = blocks.emplace_back();
     for (const Slot& slot : block) {
-      auto& [shapes, policy, copy_bytes, borrowed] = slots.emplace_back();
+      auto& [shapes, policy, copy_bytes, borrowed, factors] = slots.emplace_back();
       for (const ParameterSpec& part : slot.parts) shapes.insert(part.name, part.shape);
+      for (const ParameterSpec& part : slot.factors) factors.insert(part.name, part.shape);
       borrowed = slot.borrowed;
       if (slot.linear == nullptr) continue;
       policy = to_text_fields(fields_of(slot.linear->policy));

@@ -27,6 +27,14 @@ struct LayerConfig {
   }
 };
 
+// Which projections are a frozen base plus a low-rank adapter. See ops/linear/low_rank.h.
+struct AdapterConfig {
+  int64_t rank = 0;
+  float scale = 1;
+  bool attention = false;
+  bool mlp = false;
+};
+
 struct DecoderConfig {
   int64_t vocab = 0;
   int64_t hidden = 0;
@@ -40,6 +48,7 @@ struct DecoderConfig {
   int64_t expert_intermediate = 0;
   float embedding_scale = 1;
   bool offset_gains = false;  // a norm's gain is 1 + its weight
+  AdapterConfig adapters{};
 
   [[nodiscard]] AttentionShape attention_of(const LayerConfig& layer) const {
     AttentionShape shape = attention;

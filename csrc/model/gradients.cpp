@@ -38,9 +38,11 @@ BlockGradients::BlockGradients(const Block& block, std::span<const at::Tensor> m
                                bool in_place) {
   for (const Slot& slot : block) {
     const std::span<const at::Tensor> parts = masters.first(slot.parts.size());
-    masters = masters.subspan(parts.size());
+    const auto factors = masters.subspan(parts.size(), slot.factors.size());
+    masters = masters.subspan(parts.size() + factors.size());
     const at::Tensor buffer = in_place ? existing_buffer(parts) : at::Tensor();
-    entries_.push_back({&slot, parts, buffer, buffer.defined()});
+    entries_.push_back(
+        {&slot, parts, buffer, buffer.defined(), factors, std::vector<at::Tensor>(factors.size())});
   }
 }
 
@@ -68,15 +70,23 @@ at::Tensor BlockGradients::through(const Linear& linear, const Prepared& input,
                                    const at::Tensor& grad_output, const at::Tensor& grad_amax) {
   if (wants(linear.bias)) buffer_for(linear.bias).add_(grad_output.sum(0, false, at::kFloat));
   Entry& entry = entries_[index_of(linear.weight)];
-  const LinearGradients gradients = linear_backward(linear, {.values = input.values,
-                                                             .gate_up = input.gate_up,
-                                                             .multipliers = input.multipliers,
-                                                             .groups = input.groups,
-                                                             .grad_output = grad_output,
-                                                             .grad_amax = grad_amax,
-                                                             .masters = entry.masters,
-                                                             .wants_weight = wants(linear.weight),
-                                                             .grad_weight = entry.buffer});
+  const LinearBackwardInput given{.values = input.values,
+                                  .gate_up = input.gate_up,
+                                  .multipliers = input.multipliers,
+                                  .groups = input.groups,
+                                  .grad_output = grad_output,
+                                  .grad_amax = grad_amax,
+                                  .masters = entry.masters,
+                                  .wants_weight = wants(linear.weight),
+                                  .grad_weight = entry.buffer};
+  if (!entry.factors.empty()) {
+    TORCH_CHECK_VALUE(!given.wants_weight, entry.slot->parts.front().layer_name(),
+                      " has an adapter, so its own weight must stay frozen");
+    AdapterGradients adapted = adapter_backward(linear, given, entry.slot->adapters(entry.factors));
+    entry.factor_gradients = std::move(adapted.factors);
+    return adapted.input;
+  }
+  const LinearGradients gradients = linear_backward(linear, given);
   entry.buffer = gradients.weight;
   return gradients.input;
 }
@@ -90,6 +100,7 @@ std::vector<at::Tensor> BlockGradients::for_autograd() const {
       gradients.push_back(passed ? entry.buffer.narrow(0, row, master.size(0)) : at::Tensor());
       row += master.size(0);
     }
+    gradients.insert(gradients.end(), entry.factor_gradients.begin(), entry.factor_gradients.end());
   }
   return gradients;
 }

@@ -17,7 +17,7 @@ class BlockGradients {
   at::Tensor buffer_for(const at::Tensor& weight);
   [[nodiscard]] bool wants(const at::Tensor& weight) const;
 
-  // Adds up the gradients of a layer's weight and bias, and returns that of its input.
+  // Adds up the gradients of a layer's weight or adapters and its bias, and returns its input's.
   at::Tensor through(const Linear& linear, const Prepared& input, const at::Tensor& grad_output,
                      const at::Tensor& grad_amax = {});
 
@@ -30,6 +30,8 @@ class BlockGradients {
     std::span<const at::Tensor> masters;
     at::Tensor buffer;
     bool in_place;
+    std::span<const at::Tensor> factors;
+    std::vector<at::Tensor> factor_gradients;
   };
 
   [[nodiscard]] size_t index_of(const at::Tensor& weight) const;

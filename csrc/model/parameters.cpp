@@ -57,6 +57,22 @@ class Builder {
     add({.parts = {{name + ".weight", shape}}, .linear = &linear});
   }
 
+  void add_adapters(const Layer& layer, const AdapterConfig& config) {
+    for (Slot& slot : blocks_.back()) {
+      const Linear* linear = slot.linear;
+      const bool in_attention = linear == &layer.attention.qkv || linear == &layer.attention.out;
+      const bool in_mlp = linear == &layer.mlp.gate_up || linear == &layer.mlp.down;
+      if (!(in_attention && config.attention) && !(in_mlp && config.mlp)) continue;
+      slot.adapter_scale = config.scale;
+      for (const ParameterSpec& part : slot.parts) {
+        ParameterSpec a{part.layer_name() + "_lora_A", part.shape};
+        ParameterSpec b{part.layer_name() + "_lora_B", part.shape};
+        a.shape.end()[-2] = b.shape.back() = config.rank;
+        slot.factors.insert(slot.factors.end(), {a, b});
+      }
+    }
+  }
+
   void use_patterns(const std::string& name) {
     std::erase_if(unused_, [&](const std::string& pattern) { return name_matches(pattern, name); });
   }
@@ -157,6 +173,14 @@ std::vector<int64_t> Slot::shape() const {
   return stacked;
 }
 
+std::vector<Adapter> Slot::adapters(std::span<const at::Tensor> tensors) const {
+  std::vector<Adapter> pairs;
+  for (size_t i = 0; i < factors.size(); i += 2) {
+    pairs.push_back({tensors[i], tensors[i + 1], adapter_scale});
+  }
+  return pairs;
+}
+
 std::vector<Block> lay_out_weights(Decoder& decoder, const Recipe& recipe) {
   const DecoderConfig& config = decoder.config;
   Builder builder(recipe, config.offset_gains);
@@ -174,6 +198,7 @@ std::vector<Block> lay_out_weights(Decoder& decoder, const Recipe& recipe) {
     builder.start_block();
     add_attention(builder, config, layer);
     add_mlp(builder, config, layer);
+    builder.add_adapters(layer, config.adapters);
   }
 
   builder.start_block();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/decoder.h"
+#include "ops/linear/low_rank.h"
 
 namespace minite {
 
@@ -26,12 +27,17 @@ struct Slot {
   at::Tensor* tensor = nullptr;
   bool borrowed = false;  // another slot packs it, as with a tied head
   bool offset = false;    // `tensor` is 1 + the parameter
+  // With adapters: A and B for each part in turn. They follow the parts among a block's parameters.
+  std::vector<ParameterSpec> factors{};
+  float adapter_scale = 1;
 
   [[nodiscard]] const at::Tensor& weight() const {
     return linear != nullptr ? linear->weight : *tensor;
   }
   // Of all parts together.
   [[nodiscard]] std::vector<int64_t> shape() const;
+  // From tensors in the order of `factors`.
+  [[nodiscard]] std::vector<Adapter> adapters(std::span<const at::Tensor> tensors) const;
 };
 
 // What one autograd node covers. Block 0 is the embeddings, then come the layers, then the head.

@@ -18,6 +18,19 @@ void pack_slot(const Slot& slot, std::span<const at::Tensor> parts,
   }
 }
 
+// A slot's parts, each with its adapter added, as one.
+at::Tensor merged_weight(const Slot& slot, std::span<const at::Tensor> parts,
+                         std::span<const at::Tensor> factors) {
+  at::Tensor merged = allocate(slot.shape(), at::kBFloat16, parts.front().device());
+  const std::vector<Adapter> adapters = slot.adapters(factors);
+  int64_t row = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    merge_adapter(merged.narrow(0, row, parts[i].size(0)), parts[i], adapters[i]);
+    row += parts[i].size(0);
+  }
+  return merged;
+}
+
 void write_codes(const Checker& check, const Linear& linear, const std::vector<at::Tensor>& ready) {
   const int64_t rows = linear.total_rows();
   pack_codes(linear, checked_codes(check, linear, {ready.at(0), ready.at(1)}));
@@ -68,7 +81,7 @@ const Decoder& PackedStore::decoder() const {
 void PackedStore::check(int64_t block, std::span<const at::Tensor> parameters) const {
   TORCH_CHECK_VALUE(block >= 0 && block < std::ssize(blocks_), "the model has no block ", block);
   size_t count = 0;
-  for (const Slot& slot : blocks_[block]) count += slot.parts.size();
+  for (const Slot& slot : blocks_[block]) count += slot.parts.size() + slot.factors.size();
   TORCH_CHECK_VALUE(parameters.size() == count, "block ", block, " takes ", count,
                     " parameters, got ", parameters.size());
   const Checker check("the model", decoder_.engine.device);
@@ -79,6 +92,7 @@ void PackedStore::check(int64_t block, std::span<const at::Tensor> parameters) c
       check.form(part.name, tensor, tensor.is_floating_point() ? tensor.scalar_type() : at::kFloat,
                  part.shape);
     }
+    for (const auto& [name, shape] : slot.factors) check.form(name, *given++, at::kFloat, shape);
   }
 }
 
@@ -88,8 +102,11 @@ void PackedStore::pack(int64_t block, std::span<const at::Tensor> parameters,
   const OpScope scope(decoder_.engine.device);
   ++version_;
   for (const Slot& slot : blocks_[block]) {
-    const std::span<const at::Tensor> parts = parameters.first(slot.parts.size());
-    parameters = parameters.subspan(parts.size());
+    std::span<const at::Tensor> parts = parameters.first(slot.parts.size());
+    const auto factors = parameters.subspan(parts.size(), slot.factors.size());
+    parameters = parameters.subspan(parts.size() + factors.size());
+    const at::Tensor merged = factors.empty() ? at::Tensor() : merged_weight(slot, parts, factors);
+    if (merged.defined()) parts = {&merged, 1};
     const auto table = feedback.find(slot.parts.front().name);
     pack_slot(slot, parts, table != feedback.end() ? table->value() : at::Tensor());
   }

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from minite.engine.engine import Completion as Completion
     from minite.engine.engine import Engine as Engine
     from minite.engine.sampler import Sampler as Sampler
+    from minite.model import LoraOptions as LoraOptions
     from minite.model import Model as Model
     from minite.model import ModelConfig as ModelConfig
     from minite.nn import convert as convert
@@ -37,7 +38,7 @@ _NAMES = {
     "checkpoint.packed": ["packed_weights"],
     "checkpoint.verify": ["verify"],
     "support.errors": ["InputError"],
-    "model": ["Model", "ModelConfig"],
+    "model": ["LoraOptions", "Model", "ModelConfig"],
     "nn": ["convert"],
     "objective": [
         "LossOptions",

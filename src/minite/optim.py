@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from minite.distributed.ranks import Ranks
+from minite.distributed.replicas import sum_over_ranks
 from minite.distributed.shards import local
+from minite.quant.staleness import is_sharded
 from minite.support.errors import InputError
 from minite.support.options import section, setting
 
@@ -55,7 +57,7 @@ class ClippedAdamW(torch.optim.Optimizer):
 
     With `offload`, the two moments live in pinned host memory and visit the GPU one parameter at a
     time. The weights come out the same either way. Of sharded parameters, each of `ranks` keeps and
-    steps its own rows.
+    steps its own rows. If none is sharded, `step` sums the ranks' gradients, and all step alike.
     """
 
     def __init__(
@@ -63,6 +65,9 @@ class ClippedAdamW(torch.optim.Optimizer):
     ) -> None:
         super().__init__(parameters, {})
         self._ranks = ranks or Ranks(torch.device("cpu"))
+        self._are_replicas = self._ranks.size > 1 and not any(
+            map(is_sharded, self.param_groups[0]["params"])
+        )
         self.options = options
         self.num_updates = 0
 
@@ -91,8 +96,11 @@ class ClippedAdamW(torch.optim.Optimizer):
         The gradient is the parameters' `.grad` divided by `scale`.
         """
         gradients = {p: local(p.grad) for p in self.param_groups[0]["params"] if p.grad is not None}
+        if self._are_replicas:
+            sum_over_ranks(list(gradients.values()), self._ranks)
         own_norm = torch.nn.utils.get_total_norm(gradients.values()).item()
-        norm = math.hypot(*self._ranks.gather(own_norm)) / scale
+        norms = self._ranks.gather(own_norm)
+        norm = (norms[0] if self._are_replicas else math.hypot(*norms)) / scale
         if not gradients or not math.isfinite(norm):
             return norm
         limit = self.options.max_grad_norm

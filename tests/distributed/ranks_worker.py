@@ -129,6 +129,24 @@ def check_gate(ranks, prompt_length):
     assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.01
 
 
+def check_adapters(ranks):
+    """Replicas take the step of one process and stay equal, also with ranks short of work."""
+    single, replica = (Model.from_config(MOE, "nvfp4", ranks.device, lora=4) for _ in range(2))
+    rollouts = [Rollout(prompt, prompt, [-5.0] * len(prompt), 1.0) for prompt in PROMPTS]
+    for model, own in ((single, None), (replica, ranks)):
+        smooth(model, Text(PROMPTS, PROMPTS), 0.5, own)
+    assert_same_store(replica, single)
+    learners = [
+        Learner(model, OptimOptions(lr=1e-2), micro_batch_tokens=40, ranks=own)
+        for model, own in ((single, None), (replica, ranks))
+    ]
+    expected, metrics = (learner.update(rollouts) for learner in learners)
+    assert abs(metrics["grad_norm"] / expected["grad_norm"] - 1) < 0.01
+    assert learners[1].update(rollouts[:1])["updated"] == 1
+    factors = torch.cat([p.detach().flatten() for p in replica.parameters() if p.requires_grad])
+    assert all(torch.equal(factors.cpu(), other) for other in ranks.gather(factors.cpu()))
+
+
 def check_checkpoints(ranks, folder):
     """Ranks write the very files that one process does, and read their own rows back."""
     alone = Ranks(ranks.device)
@@ -189,6 +207,7 @@ if __name__ == "__main__":
         share_one_device()
     with launch.join_ranks(sys.argv[1]) as ranks:
         check_checkpoints(ranks, Path(sys.argv[2]))
+        check_adapters(ranks)
         for config in (DENSE, MOE):
             check_warm_start(config, ranks)
         for prompt_length in (2, 100):

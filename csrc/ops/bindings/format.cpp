@@ -5,6 +5,7 @@
 #include "ops/bindings/common.h"
 #include "ops/linear/gradient_rounding.h"
 #include "ops/linear/linear.h"
+#include "ops/linear/low_rank.h"
 #include "ops/linear/weight_codes.h"
 
 namespace minite {
@@ -68,6 +69,25 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> quantize_weight_op(
           result.amax.clone()};
 }
 
+at::Tensor merge_adapter_op(const at::Tensor& base, const at::Tensor& a, const at::Tensor& b,
+                            double scale) {
+  const OpScope scope(base.device());
+  const Checker check("merge_adapter", base.device());
+  TORCH_CHECK_VALUE((base.dim() == 2 || base.dim() == 3) && base.numel() > 0,
+                    "merge_adapter: base must be [n, k] or [experts, n, k], got ", base.sizes());
+  std::vector<int64_t> shape = base.sizes().vec();
+  shape.back() = kAnySize;
+  check.form("B", b, at::kFloat, shape);
+  shape.end()[-2] = b.size(-1);
+  shape.back() = base.size(-1);
+  check.form("A", a, at::kFloat, shape);
+  TORCH_CHECK_VALUE(b.size(-1) > 0 && b.size(-1) <= kMaxAdapterRank,
+                    "merge_adapter: the rank must be from 1 to 256, got ", b.size(-1));
+  at::Tensor out = allocate(base.sizes(), at::kBFloat16, base.device());
+  merge_adapter(out, base, {a, b, static_cast<float>(scale)});
+  return out;
+}
+
 at::Tensor dequantize_op(const at::Tensor& codes, const at::Tensor& block_scales,
                          const at::Tensor& amax, std::string_view rule) {
   const OpScope scope(codes.device());
@@ -124,6 +144,8 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
       "feedback=None, str backend='auto') -> "
       "(Tensor codes, Tensor block_scales, Tensor multipliers, Tensor amax)",
       &quantize_weight_op);
+  library.def("merge_adapter(Tensor base, Tensor a, Tensor b, float scale) -> Tensor",
+              &merge_adapter_op);
   library.def("dequantize(Tensor codes, Tensor block_scales, Tensor amax, str rule) -> Tensor",
               &dequantize_op);
   library.def("rule_range(str rule) -> float", [](const std::string& rule) {

@@ -41,11 +41,7 @@ LinearGradients bf16_backward(const Linear& linear, const LinearBackwardInput& i
     result.input = input_gradient(input.grad_output, plain_weight(linear, input.masters), ends);
   }
   if (input.wants_weight) {
-    at::Tensor values = values_of(linear, input);
-    if (linear.policy.backward == BackwardMode::kDequantized) {
-      values = rounded_values(linear, values, input.agreed_amax);
-    }
-    if (input.groups.sources.defined()) values = values.index_select(0, input.groups.sources);
+    const at::Tensor values = weight_gradient_values(linear, input);
     result.weight =
         add_weight_gradient(linear.engine, input.grad_weight, input.grad_output, values, ends);
   }
@@ -182,6 +178,14 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
           round_to_nvfp4(engine, own(rounded), {policy.rule, whole, /*down_columns=*/true}));
     }
   }
+}
+
+at::Tensor weight_gradient_values(const Linear& linear, const LinearBackwardInput& input) {
+  at::Tensor values = values_of(linear, input);
+  if (linear.policy.backward == BackwardMode::kDequantized) {
+    values = rounded_values(linear, values, input.agreed_amax);
+  }
+  return input.groups.sources.defined() ? values.index_select(0, input.groups.sources) : values;
 }
 
 LinearGradients linear_backward(const Linear& linear, const LinearBackwardInput& input) {

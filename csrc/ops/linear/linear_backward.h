@@ -34,6 +34,9 @@ struct LinearGradients {
   at::Tensor weight;  // FP32, of the layer's shape
 };
 
+// What a BF16 product multiplies grad_output by for the weight's gradient, row for row.
+at::Tensor weight_gradient_values(const Linear& linear, const LinearBackwardInput& input);
+
 LinearGradients linear_backward(const Linear& linear, const LinearBackwardInput& input);
 
 }  // namespace minite

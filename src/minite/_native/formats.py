@@ -31,6 +31,11 @@ def quantize_weight(
     return WeightCodes(*ops.quantize_weight(weight, policy, amax, table))
 
 
+def merge_adapter(base: Tensor, a: Tensor, b: Tensor, *, scale: float) -> Tensor:
+    """BF16 `base + scale * b @ a` as the packed store makes it, the same on any device."""
+    return ops.merge_adapter(base, a, b, scale)
+
+
 def shared_amax(pieces: Sequence[Tensor], policy: Policy) -> Tensor | None:
     """Float32 [1], over some rows of a weight. None if each row or expert has its own scale."""
     return ops.shared_amax(pieces, policy)

@@ -40,6 +40,8 @@ class Slot(NamedTuple):
     """Of its copy for the backward pass."""
     borrowed: bool
     """Whether another slot fills it, as with a tied head."""
+    factors: Shapes
+    """Its adapters' parameters. They follow `shapes` among a block's masters."""
 
     @property
     def size(self) -> int:

@@ -98,7 +98,8 @@ class Step:
         model = self.bench.model(recipe)
         learner = make_learner(self.bench, model, self.optimizer)
         own_tokens = sum(length + SPARE_CACHE_TOKENS for length in self.lengths)
-        sampler = Sampler(model, cache_tokens=self.prompts * self.prompt_length + own_tokens)
+        all_tokens = self.prompts * self.prompt_length + own_tokens
+        sampler = Sampler(model, cache_tokens=None if self.bench.memory_gib else all_tokens)
 
         def run(warm_up: bool) -> dict[str, float]:
             lengths = [1 + length // 32 for length in self.lengths] if warm_up else self.lengths

@@ -39,6 +39,9 @@ class Workbench:
     micro_batch_tokens: int = 16384
     offload: bool = False
     each_gemm: bool = False
+    lora_rank: int = 0
+    memory_gib: float | None = None
+    """What torch may take of the GPU. A step's cache then makes do with what is free."""
 
     @classmethod
     def create(cls, shape: str | None, model: str | None, device: str, **settings: Any) -> Self:
@@ -51,6 +54,8 @@ class Workbench:
             if name not in BASELINES:
                 raise InputError(f"unknown baseline '{name}'. {suggest(name, BASELINES)}")
         place = resolve_device(device)
+        if (limit := settings.get("memory_gib")) is not None:
+            _limit_memory(place, limit)
         if model:
             folder = Source.find(model).folder
             return cls(place, model, files.read_config(folder), folder, **settings)
@@ -64,16 +69,21 @@ class Workbench:
         return {
             "device": torch.cuda.get_device_name(self.device) if self.on_gpu else cpu,
             "nvfp4_backend": f"{backend} ({units})",
-            "model": self.name,
+            "model": self.name + f", LoRA of rank {self.lora_rank}" * bool(self.lora_rank),
             "memory_gb_per_s": round(memory_bandwidth(self.device) / 1e9, 1),
         }
 
     @cached_property
     def masters(self) -> Model:
+        rank = self.lora_rank
+        recipe = "nvfp4" if rank else "bf16"  # A BF16 store would double a frozen model.
         if self.folder is not None:
-            model = Model.from_pretrained(self.folder, "bf16", self.device)
+            model = Model.from_pretrained(self.folder, recipe, self.device, lora=rank)
         else:
-            model = Model.from_config(self.config, "bf16", self.device)
+            spread = self._embedding_spread if rank and self.config.sparse_layers else None
+            model = Model.from_config(
+                self.config, recipe, self.device, embedding_spread=spread, lora=rank
+            )
         model.release()
         return model
 
@@ -109,12 +119,15 @@ class Workbench:
         self.tidy()
         if self.folder is not None:
             return Model.from_pretrained(self.folder, recipe, self.device, masters=False)
+        return Model.from_config(
+            self.config, recipe, self.device, masters=False, embedding_spread=self._embedding_spread
+        )
+
+    @property
+    def _embedding_spread(self) -> float | None:
         # Random layers blur all tokens into one, which would then share a few experts. With large
         # embeddings each token keeps its own. A tied head would then repeat its input.
-        spread = None if self.config.tied else 30.0
-        return Model.from_config(
-            self.config, recipe, self.device, masters=False, embedding_spread=spread
-        )
+        return None if self.config.tied else 30.0
 
     def random_tokens(self, rows: int, length: int) -> list[list[int]]:
         generator = torch.Generator().manual_seed(0)
@@ -154,3 +167,12 @@ class Workbench:
         if not self.on_gpu:
             return {}
         return {"peak_gib": torch.cuda.max_memory_allocated(self.device) / 2**30}
+
+
+def _limit_memory(device: torch.device, gib: float) -> None:
+    if device.type != "cuda":
+        raise InputError("--memory limits a GPU's memory, and this benchmark runs on the CPU")
+    total = torch.cuda.get_device_properties(device).total_memory / 2**30
+    if not 0 < gib <= total:
+        raise InputError(f"--memory must be above 0 and at most this GPU's {total:.1f}, got {gib}")
+    torch.cuda.set_per_process_memory_fraction(gib / total, device.index)

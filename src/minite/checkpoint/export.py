@@ -36,6 +36,7 @@ from minite.model.layouts import (
     layer_of,
     stored_layers,
 )
+from minite.model.lora_files import SavedAdapter
 from minite.model.reader import ModelReader, Shapes
 from minite.model.rounding import write_tables
 from minite.quant.recipe import Recipe, RecipeLike
@@ -124,7 +125,8 @@ def check_target(target: Path, source: Path | None, overwrite: bool) -> None:
         return
     if not target.is_dir():
         raise InputError(f"{target} is a file, not a folder")
-    kept = filter(None, (source, Path.cwd()))
+    base = SavedAdapter(source).base.folder if source and files.is_adapter(source) else None
+    kept = filter(None, (source, base, Path.cwd()))
     if any(folder.resolve().is_relative_to(target.resolve()) for folder in kept):
         raise InputError(f"{target} holds the model or the working folder: choose another --out")
     if any(target.iterdir()):

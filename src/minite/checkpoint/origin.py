@@ -10,7 +10,7 @@ from torch import Tensor
 from minite.data.examples import DataOptions
 from minite.model import Model, ModelConfig, parameter_shapes
 from minite.model.reader import ModelReader
-from minite.model.rounding import Tables, read_tables
+from minite.model.rounding import Tables
 from minite.quant.recipe import Recipe
 from minite.quant.staleness import is_sharded
 from minite.runs.sources import Source
@@ -48,11 +48,11 @@ def find_origin(model: Model | str | os.PathLike[str], device: str) -> Origin:
     if any(map(is_sharded, model.parameters())):
         raise InputError("export a sharded model from the folder that its save_pretrained writes")
     if model.has_masters:
-        masters = model.state_dict()
+        weights = model.weights()
         origin = Origin(
             model.config,
             model.folder,
-            masters.__getitem__,
+            lambda name: weights[name].detach(),
             model.with_recipe,
             _SHARD_BYTES,
             model.rounding,
@@ -74,7 +74,7 @@ def _in_files(source: Source, device: str) -> Origin:
         read=lambda name: reader.read(name, shapes[name]),
         load=lambda recipe: Model.from_pretrained(source.folder, recipe, device, masters=False),
         shard_bytes=reader.files.largest_bytes,
-        rounding=read_tables(source.folder),
+        rounding=reader.tables(),
         quantised=reader if reader.layout else None,
         recipe=source.recipe,
         prompts=source.prompts,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from minite._native.formats import quantize_weight, rule_range
 from minite._native.recipes import Policy, name_matches
 from minite.checkpoint import experts
+from minite.model import Model
 from minite.model.layouts import (
     FP8_EXACT_WIDENING,
     LAYOUTS,
@@ -51,7 +52,7 @@ def packed_weights(
     """
     layout = find_layout(format)
     recipe = Recipe.resolve(recipe or getattr(model, "recipe", "nvfp4") if layout else "bf16")
-    parameters = dict(model.named_parameters())
+    parameters = model.weights() if isinstance(model, Model) else dict(model.named_parameters())
     if not parameters:
         raise InputError("packed_weights needs master weights: load the model with masters=True")
     check_exportable(recipe, parameters, layout)

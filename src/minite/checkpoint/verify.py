@@ -27,7 +27,6 @@ from minite.model.layouts import (
     stored_layers,
 )
 from minite.model.reader import MISSING, ModelReader, TensorError
-from minite.model.rounding import read_tables
 from minite.quant.recipe import Recipe
 from minite.runs.sources import Source
 
@@ -60,7 +59,7 @@ class _Comparison:
         self._device = device
         self._shapes = parameter_shapes(self._model.config)
         self._model.check(self._shapes)
-        self._tables = read_tables(model.folder)
+        self._tables = self._model.tables()
         self._recipe = None
         """What made the copy from the model, if that is known."""
         if self._model.layout is None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from minite.cli.common import Device, Json, print_json, print_table
+from minite.support.errors import InputError
 
 if TYPE_CHECKING:
     from minite.bench.workbench import Workbench
@@ -50,6 +51,12 @@ def bench(
     each_gemm: Annotated[bool, Option("--each-gemm", help="Also time each GEMM alone.")] = False,
     device: Device = "auto",
     as_json: Json = False,
+    lora_rank: Annotated[
+        int, Option(min=0, max=256, help="For step: train adapters, on all sides.")
+    ] = 0,
+    memory: Annotated[
+        float | None, Option(help="GiB of the GPU to stay within, as a smaller card would.")
+    ] = None,
 ) -> None:
     """Time kernels, sampling, updates or whole steps against the fastest BF16."""
     from minite.bench.suites import select
@@ -67,8 +74,12 @@ def bench(
         micro_batch_tokens=micro_batch_tokens,
         offload=offload,
         each_gemm=each_gemm,
+        lora_rank=lora_rank,
+        memory_gib=memory,
     )
     cases = [case for request in benchmarks for case in select(request, workbench.on_gpu)]
+    if lora_rank and (others := [c.name for c in cases if not c.name.startswith("step:")]):
+        raise InputError(f"--lora-rank is for the benchmark step alone, not {others[0]}")
     stream = sys.stderr if as_json else sys.stdout
     setting = _print_setting(workbench, stream)
     print("name | speedup | ours | baseline", file=stream, flush=True)

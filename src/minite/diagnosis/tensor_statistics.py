@@ -118,7 +118,8 @@ def _watch_model(model: Model, run: Callable[[], object]) -> dict[str, _Watched]
     if not model.has_masters:
         raise InputError("tensor_stats needs the master weights: load the model with masters=True")
     store = model.packed()
-    masters = {name.removesuffix(".weight"): p for name, p in model.named_parameters()}
+    weights, widths = model.weights(), {}
+    parameters = {name.removesuffix(".weight"): name for name in weights}
     layers = {
         name: _Watched(model.recipe.policy_for(name), model.input_amax.get(name))
         for name, policy in store.linear_layers().items()
@@ -132,8 +133,10 @@ def _watch_model(model: Model, run: Callable[[], object]) -> dict[str, _Watched]
         for step, parts in (_FEEDS | {layer.mlp_norm: _MLP_NORM_FEEDS}).items()
     }
     for names in fed.values():
-        for name in names:
-            layers[name].add_weight(masters[name], [masters[other] for other in names])
+        masters = {name: weights[parameters[name]] for name in names}
+        for name, master in masters.items():
+            layers[name].add_weight(master, list(masters.values()))
+            widths[name] = master.shape[-1]
     store.set_tracing(True)
     try:
         run()
@@ -141,7 +144,7 @@ def _watch_model(model: Model, run: Callable[[], object]) -> dict[str, _Watched]
         trace = store.set_tracing(False)
     for step, values in trace:
         for name in fed.get(step, ()):
-            layers[name].add_input(values, masters[name].shape[-1])
+            layers[name].add_input(values, widths[name])
     return layers
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minite.model.files import is_adapter
+from minite.model.reader import ModelReader
 from minite.nn import convert
 from minite.quant.recipe import Recipe
 
@@ -23,7 +25,12 @@ class TransformersLearner:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-        module: Any = AutoModelForCausalLM.from_pretrained(str(folder), dtype=torch.bfloat16)
+        reader = ModelReader(folder) if folder and is_adapter(folder) else None
+        base = reader.adapter.base.folder if reader and reader.adapter else folder
+        module: Any = AutoModelForCausalLM.from_pretrained(str(base), dtype=torch.bfloat16)
+        if reader:
+            for name, parameter in module.named_parameters():
+                parameter.data = reader.read(name, parameter.shape)
         return cls(module.to(device))
 
     def convert(self, recipe: Recipe) -> "TransformersLearner":

@@ -13,6 +13,7 @@ from minite.distributed.hosts import check_addresses
 from minite.distributed.ranks import Ranks
 from minite.distributed.watchdog import SILENCE_SECONDS, STALL_SECONDS, Watchdog
 from minite.model import Model
+from minite.model.lora import LoraLike, resolve
 from minite.support.errors import InputError
 
 # Ranks may wait for the longest answers of another. Finding hangs is the watchdog's job.
@@ -92,8 +93,9 @@ def _seconds(variable: str, default: float) -> float:
     raise InputError(f"{variable} must be a number from 3 up, got '{text}'")
 
 
-def model_class(ranks: Ranks) -> type[Model]:
-    if not ranks.joined:
+def model_class(ranks: Ranks, lora: LoraLike = None) -> type[Model]:
+    """With adapters there is little to shard, so each rank holds the whole model."""
+    if not ranks.joined or resolve(lora):
         return Model
     from minite.distributed.model import ShardedModel  # FSDP2 is slow to import.
 

@@ -13,10 +13,11 @@ from minite.distributed.fsdp import AllGather, shard
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
 from minite.distributed.sync import sync_block
-from minite.model import Model, ModelConfig
+from minite.model import LoraOptions, Model, ModelConfig
 from minite.model.modules import fetch
 from minite.model.store import has_spare_memory
 from minite.quant.recipe import RecipeLike
+from minite.support.errors import InputError
 
 
 class ShardedModel(Model):
@@ -34,8 +35,15 @@ class ShardedModel(Model):
         return type(cls.__name__, (cls,), {"ranks": ranks, "_num_shards": ranks.size})
 
     def __init__(
-        self, config: ModelConfig, recipe: RecipeLike, device: torch.device | str, masters: bool
+        self,
+        config: ModelConfig,
+        recipe: RecipeLike,
+        device: torch.device | str,
+        masters: bool,
+        lora: LoraOptions | None = None,
     ) -> None:
+        if lora:
+            raise InputError("a model with adapters is not sharded: use minite.Model on each rank")
         super().__init__(config, recipe, device, masters)
         self._gather = AllGather(self.ranks)
 

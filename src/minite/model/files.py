@@ -18,6 +18,9 @@ EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# In an adapter's folder: PEFT's two files, and minite's.
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LORA, BASE_CONFIG = "lora.json", "base_config.json"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SIDE_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
@@ -27,7 +30,9 @@ _SIDE_FILES = (
 )
 
 
-def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) -> Path:
+def find_folder(
+    name_or_folder: str | os.PathLike[str], weights: bool = True, revision: str | None = None
+) -> Path:
     """A local folder as it is, or else the hub's model of that name, downloaded if need be."""
     name = os.fspath(name_or_folder)
     path = Path(name).expanduser()
@@ -46,10 +51,14 @@ def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) ->
         "*.jinja",
         "*.model",
         "*.tables",
-        *(["model*.safetensors"] if weights else []),
+        *(["model*.safetensors", ADAPTER_WEIGHTS] if weights else []),
     ]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
     except Exception as error:  # The hub's client and its HTTP library share no base class.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -57,10 +66,22 @@ def find_folder(name_or_folder: str | os.PathLike[str], weights: bool = True) ->
         ) from None
 
 
+def is_adapter(folder: Path) -> bool:
+    if (folder / "config.json").exists():
+        return False
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / LORA).exists():
+        raise InputError(
+            f"{folder} holds an adapter without minite's {LORA}, so its base cannot be checked. "
+            "Merge it with peft's merge_and_unload, and give the merged model"
+        )
+    return (folder / LORA).exists()
+
+
 def read_config(folder: Path) -> ModelConfig:
     """All but the weights, whether or not those are quantised."""
     generation = folder / "generation_config.json"
-    configs = read_json(folder / "config.json"), generation.exists() and read_json(generation)
+    file = folder / (BASE_CONFIG if is_adapter(folder) else "config.json")
+    configs = read_json(file), generation.exists() and read_json(generation)
     configs[0].pop("quantization_config", None)
     try:
         config = ModelConfig.from_dict(configs[0], configs[1] or None)
@@ -82,7 +103,7 @@ class WeightFiles:
 
     def __init__(self, folder: Path) -> None:
         self.headers: dict[str, Header] = {}
-        paths = _weight_paths(folder)
+        paths = weight_paths(folder)
         for path in paths:
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is not a dict)
@@ -104,7 +125,7 @@ def _opened(path: Path) -> Any:
         raise InputError(f"cannot read the weights in {path}: {error}") from None
 
 
-def _weight_paths(folder: Path) -> list[Path]:
+def weight_paths(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     index = folder / INDEX

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minite.model.files import EMBEDDINGS, HEAD, WeightFiles, read_config, read_json
+from minite.model.files import EMBEDDINGS, HEAD, WeightFiles, is_adapter, read_config, read_json
 from minite.model.layouts import (
     BLOCK_SCALES,
     BLOCK_SIZE,
@@ -29,6 +29,9 @@ from minite.model.layouts import (
     split_layers,
     stored_layers,
 )
+from minite.model.lora import merged
+from minite.model.lora_files import SavedAdapter
+from minite.model.rounding import read_tables
 from minite.support.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
@@ -63,6 +66,7 @@ class _Wanted(NamedTuple):
 class ModelReader:
     """
     Attributes:
+        adapter: None unless the folder holds only adapters. `files` are then their base's.
         layout: None unless the checkpoint is quantised.
         notes: what minite's export adds; empty for other checkpoints.
     """
@@ -70,8 +74,13 @@ class ModelReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_config(folder)
-        self.layout, self._scales_all_inputs = _read_layout(folder)
-        self.files = WeightFiles(folder)
+        self.adapter = SavedAdapter(folder) if is_adapter(folder) else None
+        self.factors = self.adapter.factors(self.config) if self.adapter else {}
+        self._base = self.adapter.base.folder if self.adapter else folder
+        self.layout, self._scales_all_inputs = (
+            (None, False) if self.adapter else _read_layout(folder)
+        )
+        self.files = WeightFiles(self._base)
         self.notes = _read_notes(folder / NOTES_FILE) if self.layout else {}
 
     def check(self, shapes: Shapes) -> None:
@@ -100,17 +109,26 @@ class ModelReader:
                 cause = "differs from the embeddings, but the config ties them"
                 yield self._error(name, f"{cause}: set tie_word_embeddings to false")
 
+    def tables(self) -> dict[str, Tensor]:
+        return read_tables(self._base)
+
     def read(self, parameter: str, shape: Sequence[int]) -> Tensor:
-        """A parameter's values, decoded if they are quantised."""
+        """A parameter's values: decoded if they are quantised, and merged with their adapter."""
+        base = self.read_base(parameter, shape)
+        if self.adapter is None:
+            return base
+        return merged(parameter, base.bfloat16(), self.factors, self.adapter.options.scale)
+
+    def read_base(self, parameter: str, shape: Sequence[int]) -> Tensor:
         if self._is_plain(parameter):
             return self.files[parameter]
-        parts = [decoded(part) for part in self.layers(parameter, shape).values()]
+        parts = [decoded(part) for part in map(self._layer, stored_layers(parameter, shape))]
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*shape)
 
     def layers(self, parameter: str, shape: Sequence[int]) -> Mapping[str, StoredWeight]:
         """A linear weight as its `stored_layers`."""
-        if self._is_plain(parameter):
-            return split_layers(parameter, self.files[parameter])
+        if self.adapter or self._is_plain(parameter):
+            return split_layers(parameter, self.read(parameter, shape))
         return {layer: self._layer(layer) for layer in stored_layers(parameter, shape)}
 
     def is_packed(self, layer: str) -> bool:

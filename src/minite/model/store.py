@@ -8,16 +8,23 @@ import torch
 from minite._native.model import PackedStore, Shapes, Slot, StoreSpec, plan_store
 from minite._native.recipes import name_matches
 from minite.model.config import LayerConfig, ModelConfig
+from minite.model.lora import LoraOptions
 from minite.quant.recipe import Recipe, check_backward
 from minite.support.errors import InputError
 
 
 def create_store(
-    config: ModelConfig, recipe: Recipe, device: torch.device, *, trainable: bool, num_shards: int
+    config: ModelConfig,
+    recipe: Recipe,
+    device: torch.device,
+    *,
+    trainable: bool,
+    num_shards: int,
+    lora: LoraOptions | None = None,
 ) -> PackedStore:
     """`num_shards` is 0 unless FSDP2 holds the masters."""
     spare = has_spare_memory(config, device, num_shards)
-    spec = _spec(config, recipe, trainable, num_shards > 0, spare)
+    spec = _spec(config, recipe, trainable, num_shards > 0, spare, lora)
     ropes = [layer.rope for layer in config.layers]
     tables = {r: r.table(config.max_positions, config.head_dim, device) for r in set(ropes)}
     store = PackedStore(spec, [tables[rope] for rope in ropes])
@@ -31,9 +38,11 @@ def plan(
     *,
     sharded: bool = False,
     spare_memory: bool = False,
+    lora: LoraOptions | None = None,
 ) -> list[list[Slot]]:
     """The slots of each block of a learner's store, by default in BF16."""
-    return plan_store(_spec(config, recipe or Recipe.named("bf16"), True, sharded, spare_memory))
+    recipe = recipe or Recipe.named("bf16")
+    return plan_store(_spec(config, recipe, True, sharded, spare_memory, lora))
 
 
 def shapes_of(slots: Iterable[Slot]) -> Shapes:
@@ -42,6 +51,12 @@ def shapes_of(slots: Iterable[Slot]) -> Shapes:
 
 def parameter_shapes(config: ModelConfig) -> Shapes:
     return shapes_of(slot for block in plan(config) for slot in block)
+
+
+def factor_shapes(config: ModelConfig, lora: LoraOptions | None) -> Shapes:
+    """Of the adapters' parameters."""
+    slots = (slot for block in plan(config, lora=lora) for slot in block)
+    return {name: shape for slot in slots for name, shape in slot.factors.items()}
 
 
 def num_parameters(config: ModelConfig) -> int:
@@ -53,18 +68,34 @@ def ample_memory(config: ModelConfig, num_shards: int) -> float:
     return num_parameters(config) * (16 / max(num_shards, 1) + 10)
 
 
+def device_memory(device: torch.device) -> int:
+    """A GPU's bytes, or the share of them that torch lets this process use."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    total = torch.cuda.get_device_properties(index).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(index))
+
+
 def has_spare_memory(config: ModelConfig, device: torch.device, num_shards: int) -> bool:
     """Whether to keep BF16 weights and attention outputs for the backward pass."""
     if device.type != "cuda":
         return True
-    return torch.cuda.get_device_properties(device).total_memory >= ample_memory(config, num_shards)
+    return device_memory(device) >= ample_memory(config, num_shards)
 
 
 def _spec(
-    config: ModelConfig, recipe: Recipe, trainable: bool, sharded: bool, spare_memory: bool
+    config: ModelConfig,
+    recipe: Recipe,
+    trainable: bool,
+    sharded: bool,
+    spare_memory: bool,
+    lora: LoraOptions | None,
 ) -> StoreSpec:
     layers = [_numbers(layer) for layer in config.layers]
-    return StoreSpec(_numbers(config), layers, recipe.entries(), trainable, sharded, spare_memory)
+    model = _numbers(config)
+    if lora:
+        model |= {"lora_rank": float(lora.rank), "lora_scale": lora.scale}
+        model |= {f"lora_{p}": float(lora.targets in ("all", p)) for p in ("attention", "mlp")}
+    return StoreSpec(model, layers, recipe.entries(), trainable, sharded, spare_memory)
 
 
 def _numbers(config: ModelConfig | LayerConfig) -> dict[str, float]:

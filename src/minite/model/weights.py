@@ -15,6 +15,7 @@ from minite._native import resolve_device
 from minite._native.model import PackedStore, Shapes
 from minite.model import files
 from minite.model.config import ModelConfig
+from minite.model.lora import ENDINGS, LoraOptions, MergedWeights
 from minite.model.modules import DecoderLayer, fetch, register
 from minite.model.rounding import FILE, Tables
 from minite.model.store import create_store, shapes_of
@@ -30,26 +31,34 @@ class Weights(CalibratedModule):
     _num_shards = 0  # of the masters, in a subclass that shards them
 
     def __init__(
-        self, config: ModelConfig, recipe: RecipeLike, device: torch.device | str, masters: bool
+        self,
+        config: ModelConfig,
+        recipe: RecipeLike,
+        device: torch.device | str,
+        masters: bool,
+        lora: LoraOptions | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.folder: Path | None = None
         self.prepacked = False
         self.has_masters = masters
+        self.lora = lora
         self._recipe = Recipe.resolve(recipe)
         self._input_amax: dict[str, float] = {}
         self._tables: dict[str, Tensor] = {}
         self._store: PackedStore | None = None
         self._store_device = resolve_device(device)
-        self._blocks = [shapes_of(block) for block in self._store_on(self._store_device).blocks]
+        blocks = self._store_on(self._store_device).blocks
+        self._blocks = [shapes_of(block) for block in blocks]
+        self._names = [[n for s in block for n in (*s.shapes, *s.factors)] for block in blocks]
         # Modules are added in transformers' order, which then is the order of `parameters()`.
         self.model: Any = nn.Module()
         self.lm_head: Any
         self.model.embed_tokens = nn.Module()
         self.model.layers = nn.ModuleList(
-            DecoderLayer(index, list(block) if masters else [])
-            for index, block in enumerate(self._blocks[1:-1])
+            DecoderLayer(index, names if masters else [])
+            for index, names in enumerate(self._names[1:-1])
         )
 
     @property
@@ -80,6 +89,11 @@ class Weights(CalibratedModule):
     @property
     def device(self) -> torch.device:
         return next((master.device for master in self.parameters()), self._store_device)
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """The parameters under Hugging Face's names, each with its adapter added if it has one."""
+        parameters = dict(self.named_parameters())
+        return MergedWeights(parameters, self.lora.scale) if self.lora else parameters
 
     def packed(self) -> PackedStore:
         """The packed store, synced first if stale. It is one object until the model moves."""
@@ -156,6 +170,7 @@ class Weights(CalibratedModule):
                 device,
                 trainable=self.has_masters,
                 num_shards=self._num_shards,
+                lora=self.lora,
             )
             self._store_device = device
             self.input_amax = self.input_amax
@@ -165,7 +180,10 @@ class Weights(CalibratedModule):
     def _fill(self, make: Callable[[str, list[int]], Tensor]) -> None:
         store = self._store_on(self.device)
         kept: dict[str, Tensor] = {}
-        for index, block in enumerate(self._blocks):
+        for index, slots in enumerate(store.blocks):
+            block = {
+                n: shape for slot in slots for n, shape in (slot.shapes | slot.factors).items()
+            }
             tensors = {n: kept[n] if n in kept else make(n, shape) for n, shape in block.items()}
             store.pack(index, list(tensors.values()), self.rounding)
             if self.has_masters or (index == 0 and self.config.tied):
@@ -178,7 +196,10 @@ class Weights(CalibratedModule):
         self._mark_fresh()
 
     def _adopt(self, masters: Mapping[str, Tensor]) -> None:
-        parameters = {name: nn.Parameter(tensor) for name, tensor in masters.items()}
+        parameters = {
+            name: nn.Parameter(tensor, requires_grad=not self.lora or name.endswith(ENDINGS))
+            for name, tensor in masters.items()
+        }
         parameters.setdefault(files.HEAD, parameters[files.EMBEDDINGS])
         register(self, parameters)
 
@@ -213,7 +234,7 @@ class Weights(CalibratedModule):
             store.pack(index, [whole(master) for master in self._block_masters(index)], tables)
 
     def _block_masters(self, index: int) -> list[Tensor]:
-        return fetch(self, list(self._blocks[index])) if self.has_masters else []
+        return fetch(self, self._names[index]) if self.has_masters else []
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if not self.has_masters and fn(torch.zeros(0, device=self.device)).device != self.device:

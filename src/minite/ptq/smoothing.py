@@ -15,7 +15,7 @@ from minite.distributed.shards import local, own_rows
 from minite.model import Model
 from minite.model.divergence import Text
 from minite.ptq.survey import gemm_inputs, of_all_ranks
-from minite.quant.staleness import whole
+from minite.quant.staleness import is_sharded, whole
 
 # Keeps a dead channel from getting an extreme scale.
 _LEAST_SHARE = 1e-2
@@ -31,9 +31,12 @@ def smooth(model: Model, text: Text, strength: float, ranks: Ranks | None = None
     scales = _channel_scales(model, text, strength, ranks)
     config = model.config
 
+    def rows_of(parameter: Tensor, rows: Tensor) -> Tensor:
+        return rows[own_rows(len(rows), ranks)] if is_sharded(parameter) else rows
+
     def move(scale: Tensor, maker: nn.Module, users: Sequence[Tensor]) -> None:
         for parameter in maker.parameters():
-            local(parameter).movedim(0, -1).div_(scale[own_rows(len(scale), ranks)])
+            local(parameter).movedim(0, -1).div_(rows_of(parameter, scale))
         for weight in users:
             local(weight).mul_(scale)
 
@@ -41,7 +44,7 @@ def smooth(model: Model, text: Text, strength: float, ranks: Ranks | None = None
         if not config.offset_gains:
             return move(scale, norm, users)
         weight, scale = _divide_offset_gain(whole(norm.weight), scale)
-        local(norm.weight).copy_(weight[own_rows(len(weight), ranks)])
+        local(norm.weight).copy_(rows_of(norm.weight, weight))
         for user in users:
             local(user).mul_(scale)
 

@@ -16,6 +16,7 @@ from minite.distributed.launch import model_class
 from minite.distributed.ranks import Ranks
 from minite.model import Model
 from minite.model.divergence import Text, divergence, logits_of
+from minite.model.lora import LoraLike
 from minite.ptq.corpus import Corpus
 from minite.ptq.distillation import Distiller
 from minite.ptq.rounding import fit_rounding
@@ -67,6 +68,7 @@ class WarmStart:
 
     Attributes:
         checkpoints: a folder from which to go on after a stop.
+        lora: distil into adapters, which are merged into the model that is written.
         times: seconds by phase.
     """
 
@@ -76,6 +78,7 @@ class WarmStart:
     recompute: bool = False
     checkpoints: Path | None = None
     report: Report = field(default=lambda step, kl: None)
+    lora: LoraLike = None
     times: dict[str, float] = field(default_factory=dict, init=False)
 
     def run(self, source: Path, out: Path, data: DataOptions, recipe: Recipe) -> dict[str, float]:
@@ -84,7 +87,10 @@ class WarmStart:
         check_quantises(recipe)
         teacher = Model.from_pretrained(source, "bf16", ranks.device, masters=False)
         corpus = Corpus(teacher, data, options.max_new_tokens, options.seed)
-        student = model_class(ranks).from_pretrained(source, recipe, ranks.device, masters=True)
+        student = model_class(ranks, self.lora).from_pretrained(
+            source, recipe, ranks.device, masters=True, lora=self.lora
+        )
+        student.merge_adapters()  # Smoothing scales the base alone.
         first = corpus.at(list(range(_FIRST_STEP_BATCH * options.prompts)))
         held_out = Text(*(part[: options.prompts] for part in first))
         sample = Text(*(part[options.prompts :] for part in first))
@@ -162,7 +168,8 @@ class WarmStart:
 
     def _write(self, student: Model, out: Path) -> None:
         with replacing_together(out.resolve(), self.ranks) as draft:
-            student.save_pretrained(draft)
+            if self.ranks.leads or not student.lora:  # Shards are saved together.
+                student.save_pretrained(draft)
             if self.ranks.leads:
                 (draft / RECIPE_FILE).write_text(json.dumps(student.recipe.to_dict(), indent=2))
 

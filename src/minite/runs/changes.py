@@ -57,6 +57,11 @@ def find_changes(before: Record, now: Record, step: int) -> list[Change]:
 def check_changes(changes: Sequence[Change], now: Record, is_branch: bool) -> None:
     """Raises for a setting that needs a branch, and for an edit that no setting asked for."""
     out = now["config"]["out"]
+    if adapters := [change for change in changes if _matches(change, ["lora.*"])]:
+        raise InputError(
+            f"the checkpoint's optimiser cannot go on, because these changed:{_listed(adapters)}\n"
+            "Restore them, or start a new run from its weights with model.path."
+        )
     fixed = [c for c in changes if _matches(c, _FIXED) and alters_course(c)]
     if fixed and not is_branch:
         raise InputError(

@@ -5,8 +5,7 @@ Tensors are stored whole, so the files do not depend on how many ranks wrote the
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,13 @@ from torch import Tensor
 
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import Shard, even_borders, gather_rows, local
-from minite.model.files import INDEX, WEIGHTS
+from minite.model.files import INDEX, LORA, WEIGHTS
 from minite.runs import sharded_v1
 from minite.runs.folder import RunFolder, read_versioned, write_versioned
 from minite.runs.shared_folder import replacing_together
 from minite.support.atomic import writing
 from minite.support.errors import InputError
+from minite.support.hashes import hash_files
 
 STATE = "state.json"
 WEIGHT = "weight/"
@@ -90,20 +90,6 @@ def save_checkpoint(
             write_versioned(draft / STATE, state | {"sha256": _hash_state(state)})
 
 
-def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
-    """Each file's SHA-256, or None if it is missing."""
-
-    def digest(name: str) -> str | None:
-        if not (folder / name).is_file():
-            return None
-        with (folder / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    names = list(names)
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip(names, pool.map(digest, names), strict=True))
-
-
 class Saved:
     """A checkpoint on disk, of any format version. Call `verify` before trusting its tensors."""
 
@@ -121,7 +107,7 @@ class Saved:
     @property
     def is_model(self) -> bool:
         """Whether the folder loads as it is, in minite and in transformers."""
-        return "config.json" in self._checksums
+        return "config.json" in self._checksums or LORA in self._checksums
 
     @property
     def names(self) -> list[str]:

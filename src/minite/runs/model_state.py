@@ -7,9 +7,11 @@ from typing import Any
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import Shard, even_borders
 from minite.model import Model
-from minite.model.files import write_config
+from minite.model.files import is_adapter, write_config
+from minite.model.lora_files import SavedAdapter
 from minite.model.rounding import read_tables, write_tables
 from minite.optim import ClippedAdamW
+from minite.quant.staleness import is_sharded
 from minite.runs.checkpoints import WEIGHT, Saved, Tensors, save_checkpoint
 
 
@@ -20,7 +22,13 @@ def save_model_state(
     values: Mapping[str, Any],
     ranks: Ranks,
 ) -> None:
-    """The masters and the rounding tables, with other `tensors` and `values`. All ranks call it."""
+    """The masters and the rounding tables, with other `tensors` and `values`. All ranks call it.
+
+    Of a model with adapters it saves those alone, unless no folder holds its base.
+    """
+    if model.base:
+        save_checkpoint(target, tensors, values, ranks, model.save_adapter)
+        return
 
     def describe(folder: Path) -> None:
         write_config(folder, model.config, "float32")
@@ -31,6 +39,10 @@ def save_model_state(
 
 def load_model_state(saved: Saved, model: Model, tensors: Tensors, ranks: Ranks) -> None:
     """Fills the masters and `tensors`, and gives the model the saved tables. It does not sync."""
+    if is_adapter(saved.path):
+        saved.load_into(tensors, ranks)
+        model.load_state_dict(SavedAdapter(saved.path).factors(model.config), strict=False)
+        return
     saved.load_into({**_masters(model), **tensors}, ranks)
     model.rounding = read_tables(saved.path)
 
@@ -39,7 +51,10 @@ def moments_of(model: Model, optimizer: ClippedAdamW, ranks: Ranks) -> Tensors:
     """To load them, set `optimizer.num_updates` first: before any update there are none."""
     return {
         f"{kind}/{name}": Shard(moment, even_borders(len(parameter), ranks.size))
+        if is_sharded(parameter)
+        else moment
         for name, parameter in (model.named_parameters() if optimizer.num_updates else ())
+        if parameter.requires_grad
         for kind, moment in optimizer.moments(parameter).items()
     }
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import SkipValidation
 
 from minite.data.options import DataFile, DataOptions
+from minite.model.lora import LoraOptions
 from minite.objective import LossOptions
 from minite.optim import OptimOptions
 from minite.ptq.warm_up import WarmUp, check_quantises
@@ -186,6 +187,7 @@ class TrainConfig:
         "grpo", "`sft`, which `minite sft` sets, trains on the data's own answers"
     )
     teacher: TeacherOptions = setting(TeacherOptions, "On-policy distillation")
+    lora: LoraOptions = setting(LoraOptions, "Low-rank adapters on a frozen model")
 
     def __post_init__(self) -> None:
         required = {"model.path": self.model.path, "data.path": self.data.path, "out": self.out}

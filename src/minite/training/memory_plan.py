@@ -2,12 +2,12 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from minite._native.model import Slot
-from minite.model import ModelConfig, files
+from minite.model import LoraOptions, ModelConfig, files
 from minite.model.shapes import SHAPES
-from minite.model.store import ample_memory, plan
+from minite.model.store import ample_memory, factor_shapes, num_parameters, plan
 from minite.quant.recipe import Recipe
 from minite.runs.sources import local_model
 from minite.training.config import TrainConfig
@@ -65,6 +65,11 @@ def make_plan(
     prompt_tokens: int = PROMPT_TOKENS,
 ) -> Plan:
     """For `ranks` devices of `memory` bytes. By default, one runs without torchrun."""
+    if config.lora.rank:
+        full = replace(config, lora=LoraOptions())
+        return _with_adapters(
+            make_plan(full, model, memory, ranks, False, prompt_tokens), config, model, ranks
+        )
     sharded = ranks > 1 if sharded is None else sharded
     recipe, sampler_recipe = config.recipes()
     recipes = [recipe] if sampler_recipe == recipe else [recipe, sampler_recipe]
@@ -123,6 +128,25 @@ def read_sizes(path: str) -> ModelConfig:
     if path.lower() in SHAPES and not os.path.exists(path):
         return ModelConfig.named(path)
     return files.read_config(files.find_folder(local_model(path), weights=False))
+
+
+def _with_adapters(full: Plan, config: TrainConfig, model: ModelConfig, ranks: int) -> Plan:
+    """From the plan for training all weights without shards. Each rank holds everything."""
+    masters = 4 * sum(map(math.prod, factor_shapes(model, config.lora).values()))
+    recipe, sampler_recipe = config.recipes()
+    recipes = [recipe] if sampler_recipe == recipe else [recipe, sampler_recipe]
+    plans = [plan(model, each, lora=config.lora) for each in recipes]
+    resident = full.resident | {
+        "masters": masters,
+        "optimizer": 0 if config.optim.offload else 2 * masters,
+        "backward_copies": sum(s.copy_bytes for each in plans for block in each for s in block),
+    }
+    return replace(
+        full,
+        resident={"frozen_base": 2 * num_parameters(model)} | resident,
+        update=full.update | {"gradients": masters},
+        traffic={"adapter_reduce": config.updates_per_rollout * masters} if ranks > 1 else {},
+    )
 
 
 def _frozen_bytes(model: ModelConfig, recipe: Recipe) -> float:

@@ -35,8 +35,8 @@ class Models:
         options = config.rollout
         if ranks.device.type == "cuda":
             _warn_if_too_large(config, path, ranks)
-        source: dict[str, Any] = {"recipe": recipe, "device": ranks.device}
-        self.policy = model_class(ranks).from_pretrained(path, masters=True, **source)
+        source: dict[str, Any] = {"recipe": recipe, "device": ranks.device, "lora": config.lora}
+        self.policy = model_class(ranks, config.lora).from_pretrained(path, masters=True, **source)
         if options.replay_routing and not self.policy.config.num_experts:
             raise InputError("rollout.replay_routing needs a model with experts")
         if ranks.leads:
@@ -56,6 +56,15 @@ class Models:
         self.aligned = sampler_recipe == recipe and recipe.zero_gap
         self._ranks = ranks
         self._codes = CodeWatch(self.sampler.model)
+
+    def describe_adapters(self, out: Path) -> list[str]:
+        if (base := self.policy.base) is None:
+            return []
+        count = sum(p.numel() for p in self.policy.parameters() if p.requires_grad)
+        lines = [f"training {count:,} adapter parameters ({self.policy.lora})"]
+        if not (base.on_hub or base.folder.is_relative_to(out.resolve())):
+            lines += [f"note: this run saves only adapters, so keep {base.folder} as it is"]
+        return lines
 
     def calibrate(self, sequences: Iterable[list[int]]) -> None:
         """Gives static activation scales to the models whose recipe has them."""

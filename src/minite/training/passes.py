@@ -63,7 +63,7 @@ class Passes:
 
     def backward(self, loss: Tensor) -> None:
         self._rounds_left -= 1
-        if self.ranks.joined:
+        if hasattr(self.model, "expect_more_passes"):  # It is sharded.
             self.model.expect_more_passes(self._rounds_left > 0)
         self.ranks.wait()  # Its first collective would wait too, but not count that as idle.
         loss.backward()

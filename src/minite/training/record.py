@@ -11,7 +11,7 @@ from typing import Any
 from minite.data.examples import DataOptions, Example, fingerprint
 from minite.rollout.environments import Environment
 from minite.runs.changes import COLUMN, ENVIRONMENT, REFERENCE, REWARD, WEIGHTS, Record
-from minite.runs.checkpoints import hash_files
+from minite.support.hashes import hash_files
 from minite.training.config import ModelOptions, TrainConfig
 
 

@@ -117,7 +117,9 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
         open_trackers(config.log, folder.path, manifest, step, resources) if ranks.leads else []
     )
     journal = Journal(config, folder, prompts, tracks, models.aligned, ranks)
-    journal.say("\n".join([models.policy.describe(), *notes]))
+    journal.say(
+        "\n".join([models.policy.describe(), *models.describe_adapters(folder.path), *notes])
+    )
     journal.display.show_bar(resources)
     ranks.take_metrics()  # Setting up is no part of the first step.
     validation = Validation(config, held_out_prompts, collector, journal)

@@ -75,7 +75,10 @@ class Saver:
 
     def write_model(self) -> None:
         with replacing_together(self.folder.model, self.ranks) as draft:
-            self.models.policy.save_pretrained(draft)
+            if not self.models.policy.lora:
+                self.models.policy.save_pretrained(draft)
+            elif self.ranks.leads:
+                self.models.policy.save_adapter(draft)
         self.folder.write_manifest(self.manifest | {"ended": True})
 
     def _checkpoint(self, step: int) -> Path:

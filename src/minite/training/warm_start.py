@@ -38,6 +38,7 @@ def run_warm_start(
     settings = manifest["config"]
     wanted = {key: settings[key] for key in ("recipe", "warm_start", "data")}
     wanted |= {"model": settings["model"]["path"], "data_hash": manifest["data_hash"]}
+    wanted |= {"lora": settings["lora"]} if config.lora.rank else {}
 
     def claim() -> None:
         folder.write_manifest(manifest)
@@ -58,6 +59,7 @@ def run_warm_start(
                 config.model.recompute,
                 checkpoints=home / "checkpoints",
                 report=_reporter(config.warm_start.steps, ranks, resources),
+                lora=config.lora,
             )
             found = job.run(files.find_folder(source), model, config.data, config.recipes()[0])
         ranks.on_leader(lambda: _write_json(figures, found | job.times))
