@@ -1,6 +1,10 @@
 // The `blackwell` linear layers: W4A4 on FP4 tensor cores, and other formats on `tensor_core`.
 //
 // It has not been run on a Blackwell card, so it checks itself before its first use.
+#include <array>
+#include <map>
+#include <mutex>
+
 #include "kernels/cuda/blackwell/grouped.h"
 #include "kernels/cuda/blackwell/matmul.h"
 #include "kernels/cuda/blackwell/self_check.h"
@@ -13,6 +17,7 @@ namespace blackwell {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kFinishedFeatures = 4 * kThreads;  // by one block, so that few tokens make many
 
 // A block for each row of the padded matrix.
 __global__ void __launch_bounds__(kThreads) pack_rows(PackArgs args, Layout layout) {
@@ -72,9 +77,10 @@ __global__ void __launch_bounds__(kThreads)
     finish_sums(GemmArgs args, const float* sums, Rows features, int64_t first_token) {
   const int64_t row = first_token + blockIdx.x;
   const float row_multiplier = args.x.multipliers[row];
-  const int64_t count = min(features.count, args.n - features.first);
+  const int64_t first = int64_t{blockIdx.y} * kFinishedFeatures;
+  const int64_t end = min(first + kFinishedFeatures, min(features.count, args.n - features.first));
 #pragma unroll 4
-  for (int64_t i = threadIdx.x; i < count; i += kThreads) {
+  for (int64_t i = first + threadIdx.x; i < end; i += kThreads) {
     const int64_t n = features.first + i;
     args.out[row * args.n + n] = to_bf16(
         fmaf(sums[blockIdx.x * features.count + i], row_multiplier * args.weight_multipliers[n],
@@ -90,7 +96,7 @@ bool native(LinearFormat format) {
   return format.weights == NumberFormat::kNvfp4 && format.activations == NumberFormat::kNvfp4;
 }
 
-class BlackwellGemm final : public GemmBackend {
+class UncheckedGemm : public GemmBackend {
  public:
   std::string describe(LinearFormat format) const override {
     return native(format) ? "FP4 tensor cores, untested on this hardware"
@@ -101,9 +107,7 @@ class BlackwellGemm final : public GemmBackend {
     if (compute_major() < 10) {
       return "it needs a Blackwell GPU (sm_100 or later); choose backend=tensor_core";
     }
-    if (std::string why = others_.refusal(format); !why.empty() || !native(format)) return why;
-    const std::string& fault = format.grouped ? fault_of<true>() : fault_of<false>();
-    return fault.empty() ? "" : "its self-check failed (" + fault + "); choose backend=tensor_core";
+    return others_.refusal(format);
   }
 
   int64_t weight_bytes(LinearFormat format, int64_t n, int64_t k) const override {
@@ -153,7 +157,8 @@ class BlackwellGemm final : public GemmBackend {
       for (int64_t left = 0; left < args.n; left += kMaxFeatures) {
         const Rows features{args.weight, weight, left,
                             std::min(kMaxFeatures, weight.rows() - left)};
-        launch("gemm", finish_sums, block_for_each(count), stream, args,
+        const dim3 grid(count, ceil_div(features.count, kFinishedFeatures));
+        launch("gemm", finish_sums, {.grid = grid, .block = kThreads}, stream, args,
                block_scaled_sums(features, tokens, stream), features, top);
       }
     }
@@ -165,14 +170,50 @@ class BlackwellGemm final : public GemmBackend {
   }
 
  private:
+  const GemmBackend& others_ = tensor_core_gemm();
+};
+
+class BlackwellGemm final : public UncheckedGemm {
+ public:
+  std::string refusal(LinearFormat format) const override {
+    if (std::string why = unchecked_.refusal(format); !why.empty() || !native(format)) return why;
+    const std::string& fault = format.grouped ? fault_of<true>() : fault_of<false>();
+    return fault.empty() ? "" : failure(fault);
+  }
+
+  // cuBLASLt has an algorithm for each shape. Every weight is packed before it multiplies, and
+  // never while a graph is captured, so this is where that algorithm is checked.
+  void pack_weight(const PackArgs& args, Stream stream) const override {
+    if (native(args.format) && !args.format.grouped) check_shape(args.n, args.k);
+    unchecked_.pack_weight(args, stream);
+  }
+
+ private:
+  static std::string failure(const std::string& fault) {
+    return "its self-check failed (" + fault + "); choose backend=tensor_core";
+  }
+
   // The two kinds of product have different kernels, so a fault in one leaves the other in use.
   template <bool kGrouped>
   const std::string& fault_of() const {
-    static const std::string fault = self_check(*this, kGrouped);
+    static const std::string fault = self_check(unchecked_, kGrouped);
     return fault;
   }
 
-  const GemmBackend& others_ = tensor_core_gemm();
+  void check_shape(int64_t n, int64_t k) const {
+    static std::mutex mutex;
+    static std::map<std::array<int64_t, 3>, std::string> faults;
+    int device = 0;
+    check(cudaGetDevice(&device), "cudaGetDevice");
+    const std::lock_guard lock(mutex);
+    const std::array<int64_t, 3> key{device, n, k};
+    if (!faults.contains(key)) faults[key] = self_check(unchecked_, n, k);
+    if (!faults[key].empty()) {
+      throw std::invalid_argument("the blackwell back end: " + failure(faults[key]));
+    }
+  }
+
+  UncheckedGemm unchecked_;
 };
 
 }  // namespace

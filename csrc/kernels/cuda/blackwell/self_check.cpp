@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/cuda/blackwell/matmul.h"
 #include "kernels/cuda/launch.cuh"
 
 namespace minite::cuda::blackwell {
@@ -114,7 +115,8 @@ std::string fault(const GemmBackend& backend, const Problem& problem) {
   const double relative = std::sqrt(error / size);
   if (!(relative <= kTolerance)) return "relative error " + std::to_string(relative) + where;
 
-  for (const int64_t count : {1, 17, 129}) {
+  for (const int64_t count : {1, 17, 64, 129, 256, 1000, 2048}) {
+    if (count >= problem.rows) break;
     const std::vector<float> alone = problem.solve(backend, count);
     if (!std::equal(alone.rbegin(), alone.rend(), all.rbegin())) {
       return "results differ between " + std::to_string(count) + " and " +
@@ -124,20 +126,28 @@ std::string fault(const GemmBackend& backend, const Problem& problem) {
   return "";
 }
 
-}  // namespace
-
-std::string self_check(const GemmBackend& backend, bool grouped) {
+template <typename Check>
+std::string catching(Check check) {
   try {
-    if (grouped) {
-      // Experts with no rows, one row and more than a tile. K is padded, and goes round the stages.
-      return fault(backend, {.rows = 200, .n = 144, .k = 1104, .offsets = {0, 1, 1, 190, 200}});
-    }
-    const std::string padded = fault(backend, {.rows = 2100, .n = 130, .k = 48});
-    return padded.empty() ? fault(backend, {.rows = 300, .n = 256, .k = 4096}) : padded;
+    return check();
   } catch (const std::runtime_error& error) {
     cudaGetLastError();  // or torch would blame its next launch
     return error.what();
   }
+}
+
+}  // namespace
+
+std::string self_check(const GemmBackend& backend, bool grouped) {
+  if (!grouped) return self_check(backend, 130, 48);  // Both sizes are padded.
+  // Experts with no rows, one row and more than a tile. K is padded, and goes round the stages.
+  return catching([&] {
+    return fault(backend, {.rows = 200, .n = 144, .k = 1104, .offsets = {0, 1, 1, 190, 200}});
+  });
+}
+
+std::string self_check(const GemmBackend& backend, int64_t n, int64_t k) {
+  return catching([&] { return fault(backend, {.rows = kMaxTokens + 52, .n = n, .k = k}); });
 }
 
 }  // namespace minite::cuda::blackwell

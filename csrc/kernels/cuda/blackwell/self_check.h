@@ -9,4 +9,7 @@ namespace minite::cuda::blackwell {
 // otherwise what went wrong.
 std::string self_check(const GemmBackend& backend, bool grouped);
 
+// The same for a dense weight of one shape.
+std::string self_check(const GemmBackend& backend, int64_t n, int64_t k);
+
 }  // namespace minite::cuda::blackwell
