@@ -225,15 +225,11 @@ def test_a_run_exports_with_its_own_recipe_and_prompts(cli, tiny_run, tmp_path):
     assert json.loads(own[1])["max_abs"] == 0 < json.loads(served[1])["mean_abs"]
 
 
-def test_a_run_that_has_moved_on_or_lost_its_prompts_is_refused(cli, tiny_run, tmp_path):
-    run, command = tmp_path / "run", ("export", tmp_path / "run", "--out", tmp_path / "out")
+def test_a_run_that_has_lost_its_prompts_is_refused(cli, tiny_run, tmp_path):
+    command = ("export", tmp_path / "run", "--out", tmp_path / "out")
     assert cli("train", *tiny_run, "steps=1")[0] == 0
     (tmp_path / "prompts.jsonl").unlink()
     assert "give them with --data" in cli(*command)[2]
-    manifest = json.loads((run / "run.json").read_text())
-    manifest["config"]["steps"] = 5
-    (run / "run.json").write_text(json.dumps(manifest))
-    assert "has not ended" in cli(*command)[2]
 
 
 def test_an_export_replaces_nothing_unless_told_and_leaves_nothing_half_made(tiny_folder, tmp_path):

@@ -49,7 +49,8 @@ f(x)=2 x ¦ 2x
 \textbf{(B)}\ 6 ¦ B ¦ \text{(B)} ¦ (B) ¦ B) 6 ¦ \text{B} ¦ \mathrm{(B)}
 \textbf{(E) }6 ¦ 6
 \text{Evelyn} ¦ Evelyn ¦ evelyn
-7 ¦ 7^{\text{th}} ¦ \color{red}{7} ¦ 7\ \mathrm{m\,s^{-1}}
+7 ¦ 7^{\text{th}} ¦ \color{red}{7}
+7 ¦ 7\ \mathrm{m\,s^{-1}}
 \operatorname{arctan}(1) ¦ \pi/4
 \{x \mid x>1\} ¦ x>1
 \sin 30^\circ ¦ \frac12

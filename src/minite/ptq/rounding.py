@@ -44,15 +44,20 @@ def rounding_table(moments: Tensor, rank: int = RANK) -> Tensor:
     # The running sums z cost zᵀ P z, once all later blocks have made up for what they can.
     own = u.mT @ (u / d[..., None])
     later = own.flip(0).cumsum(0).flip(0) - own
-    u_p = torch.linalg.solve(later + torch.eye(rank, device=u.device), u.mT).mT
+    u_p = _solve(later + torch.eye(rank, device=u.device), u.mT).mT
     block_costs = torch.diag_embed(d) + u_p @ u.mT
-    gains = torch.linalg.solve(block_costs, u_p)
+    gains = _solve(block_costs, u_p)
 
     # Factored from the last column to the first, so that each depends on those before it alone.
     root = torch.linalg.cholesky(block_costs.flip(1, 2)).flip(1, 2).mT
     sizes = root.diagonal(dim1=1, dim2=2)
     neighbours = (root / sizes[..., None]).tril(-1) + torch.diag_embed(sizes.square())
     return torch.cat([u, gains, neighbours], 2).flatten(0, 1).bfloat16()
+
+
+def _solve(positive: Tensor, right: Tensor) -> Tensor:
+    """By Cholesky: torch's batched LU fails on the CPU once the number of threads has been set."""
+    return torch.cholesky_solve(right, torch.linalg.cholesky(positive))
 
 
 def _diagonal_plus_low_rank(moments: Tensor, rank: int) -> tuple[Tensor, Tensor]:
