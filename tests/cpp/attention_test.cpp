@@ -13,7 +13,8 @@ constexpr int32_t kPages[] = {2, 0, 3};
 constexpr AttentionShape kShapes[] = {{6, 2, 16, KvFormat::kBf16},
                                       {1, 1, 80, KvFormat::kBf16},
                                       {2, 1, 64, KvFormat::kFp8},
-                                      {2, 2, 48, KvFormat::kNvfp4}};
+                                      {2, 2, 48, KvFormat::kNvfp4},
+                                      {3, 1, 32, KvFormat::kBf16, /*window=*/21}};
 
 // One sequence, run through a back end's rotate().
 struct Sequence {
@@ -152,8 +153,10 @@ TEST_P(Attention, a_nan_reaches_later_tokens_only) {
     qkv[(kFaulty + 1) * qkv_width(shape) - 1] = kNan;  // in the last head's value
     const Sequence sequence(tuned(), shape, qkv);
     const Values out = sequence.attend(0);
-    for (int token = 0; token < kTokens; ++token)
-      ASSERT_EQ(std::isnan(to_float(out[(token + 1) * sequence.q_width - 1])), token >= kFaulty);
+    for (int token = 0; token < kTokens; ++token) {
+      const bool sees_it = token >= kFaulty && first_visible(shape.window, token) <= kFaulty;
+      ASSERT_EQ(std::isnan(to_float(out[(token + 1) * sequence.q_width - 1])), sees_it);
+    }
   }
 }
 

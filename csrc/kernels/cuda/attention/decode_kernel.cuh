@@ -6,6 +6,9 @@
 //
 // With kBulk, Hopper's copy engine brings whole pages into a ring of three tiles. Without, all
 // threads copy into two tiles, which fit the shared memory of any card. The bits are the same.
+//
+// With kWindow, the tiles before the first that the token sees are skipped. Chunks keep their
+// places, so the first may be cut short.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -21,9 +24,8 @@
 namespace minite::cuda::decoding {
 
 inline constexpr int kThreads = 128;
-inline constexpr int kResident = 4;  // blocks on a multiprocessor
 inline constexpr int kMaxSplits = 32;
-inline constexpr int kTeamHeads = 8;  // query heads that one block serves
+inline constexpr int kQueryRows = 8;  // of a product
 
 // One row's scratch memory: a counter for each team of heads, then for each chunk and head its
 // softmax, then its weighted values.
@@ -49,11 +51,16 @@ struct Params {
   int page_cycles;   // the pace of early loads
 };
 
-template <KvFormat kFormat, int kDim, bool kBulk>
+template <KvFormat kFormat, int kDim, bool kBulk, bool kWindow>
 struct Decode {
   using Tile = DecodeTile<kFormat, kDim>;
   using Turn = Rope<kDim>;
-  static constexpr int kStages = kBulk ? 3 : 2;
+  static constexpr int kSlices = Tile::kSlices;
+  static constexpr int kResident = kSlices == 1 ? 4 : 3;  // blocks on a multiprocessor
+  // Query heads that one block serves. Its threads must also turn a key and a value.
+  static constexpr int kTeamHeads = kQueryRows / kSlices;
+  // A BF16 tile of two slices is 64 KiB, so it has no twin: other blocks fill its waits.
+  static constexpr int kStages = kBulk ? 3 : 2 * sizeof(Tile) < kPortableSharedBytes ? 2 : 1;
   // A context is split further once each part keeps this many tiles: about equal bytes in each
   // format.
   static constexpr int kSplitTiles = 8 * Tile::kPerUnit;
@@ -66,10 +73,10 @@ struct Decode {
 
   struct Memory {
     Tile ring[kStages];  // keys and values take turns
-    LeftOperands left;
-    WideScales scales[kHasScales ? 8 : 1];  // of keys and values, for each warp
+    LeftOperands<kDim> left;
+    WideScales<kDim> scales[kHasScales ? 8 : 1];  // of keys and values, for each warp
     float4 parts[32];
-    float4 largest[kTeamHeads];
+    float4 largest[kQueryRows];
     Barrier full[kStages];
     Barrier arrived;  // the inputs
     bool finishes;
@@ -91,19 +98,28 @@ struct Decode {
 
   const int all_tiles = position / kTileKeys + 1;
   const int all_chunks = chunks_before(all_tiles);
+  const int first_key = kWindow ? first_visible(args.input.shape.window, position) : 0;
+  const int hidden_tiles = first_key / kTileKeys;
+  const int hidden_chunks = chunks_before(hidden_tiles + 1) - 1;
+  const int seen_tiles = all_tiles - hidden_tiles;
+  const int seen_chunks = all_chunks - hidden_chunks;
   const unsigned splits =
-      min(gridDim.z, max(min(params.least_splits, all_chunks), all_tiles / kSplitTiles));
-  const int first_chunk = chunks_before(min(blockIdx.z, splits) * all_tiles / splits);
-  const int end_chunk = chunks_before(min(blockIdx.z + 1, splits) * all_tiles / splits);
-  const int first_tile = first_tile_of(first_chunk);
+      min(gridDim.z, max(min(params.least_splits, seen_chunks), seen_tiles / kSplitTiles));
+  const int first_chunk =
+      kWindow && blockIdx.z == 0
+          ? hidden_chunks
+          : chunks_before(hidden_tiles + min(blockIdx.z, splits) * seen_tiles / splits);
+  const int end_chunk =
+      chunks_before(hidden_tiles + min(blockIdx.z + 1, splits) * seen_tiles / splits);
+  const int first_tile = kWindow && blockIdx.z == 0 ? hidden_tiles : first_tile_of(first_chunk);
   const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
 
   CachedBlock<kFormat, kDim> fresh;  // the new key or value, in the lanes that made it
 
   ChunkSoftmax<kDim> chunk;
   MergedSoftmax merged;
-  float values[4][4] = {};
-  float totals[8] = {};
+  float values[kSlices][4][4] = {};
+  float totals[kSlices][8] = {};
 
   // Turns count this block's tiles twice over: keys, then values. A lane loads one page of a turn.
   __device__ __forceinline__ int page_for(int turn) const {
@@ -183,6 +199,10 @@ struct Decode {
       uint4* mine = memory.left[threadIdx.x % Turn::kLanes] + 4 * (role() + kTeamHeads);
 #pragma unroll
       for (int i = 0; i < 4; ++i) mine[i] = {turned.pairs[i], 0, turned.pairs[4 + i], 0};
+      if constexpr (kTeamHeads < kQueryRows) {  // The product's other rows are read, though unused.
+#pragma unroll
+        for (int i = 0; i < 4; ++i) mine[4 * kTeamHeads + i] = {};
+      }
     }
     __syncthreads();
     if (end_chunk == all_chunks && warp == kTeamHeads * Turn::kLanes / 32) {
@@ -196,6 +216,11 @@ struct Decode {
   __device__ __forceinline__ Tile& await(int turn) const {
     if constexpr (kBulk) {
       memory.full[turn % kStages].wait(turn / kStages % 2);
+    } else if constexpr (kStages == 1) {
+      __syncthreads();
+      if (turn > 0) copy(turn);
+      __pipeline_wait_prior(0);
+      __syncthreads();
     } else {
       __pipeline_wait_prior(0);
       __syncthreads();
@@ -204,8 +229,17 @@ struct Decode {
     return memory.ring[turn % kStages];
   }
 
-  __device__ __forceinline__ WideScales& scales(bool is_values) const {
+  __device__ __forceinline__ WideScales<kDim>& scales(bool is_values) const {
     return memory.scales[kHasScales ? 2 * warp + is_values : 0];
+  }
+
+  // With one stage, the new key and the new value are each patched in when their tile has landed.
+  __device__ __forceinline__ void patch_only_stage(bool is_values) const {
+    if (role() == is_values) {
+      fresh.store(memory.ring[0].pages[position % kTileKeys / kPageTokens], is_values,
+                  position % kPageTokens);
+    }
+    __syncthreads();
   }
 
   // The last tile was loaded before the new token was written, so the token is patched in.
@@ -217,7 +251,9 @@ struct Decode {
     const int page = refills ? page_for(refill) : -1;
     const int tokens = position % kTileKeys + 1;
     Tile& keys = await(turn);
-    if constexpr (kLast) {
+    if constexpr (kLast && kStages == 1) {
+      patch_only_stage(false);
+    } else if constexpr (kLast) {
       Tile& last_values = await(turn + 1);
       if (role() == 0 || role() == 1) {
         fresh.store((role() == 0 ? keys : last_values).pages[(tokens - 1) / kPageTokens],
@@ -232,7 +268,9 @@ struct Decode {
     float largest = -INFINITY;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (kLast && 32 * warp + i / 2 * 8 + lane % 4 * 2 + i % 2 >= tokens) scores[i] = -INFINITY;
+      const int key = 32 * warp + i / 2 * 8 + lane % 4 * 2 + i % 2;
+      if (kLast && key >= tokens) scores[i] = -INFINITY;
+      if (kWindow && key < first_key - (first_tile + tile) * kTileKeys) scores[i] = -INFINITY;
       largest = fmaxf(largest, scores[i]);
     }
     largest = max_over_quad(largest);
@@ -251,6 +289,7 @@ struct Decode {
       part = i == 0 ? scores[0] : part + scores[i];
     }
     const Tile& cached = await(turn + 1);
+    if constexpr (kLast && kStages == 1) patch_only_stage(true);
     cached.widen_scales(scales(true), true, warp);
     cached.apply_outer(scores, warp);
 #pragma unroll
@@ -264,12 +303,15 @@ struct Decode {
     chunk.add(fade, memory.parts[lane]);
     if (!has_values) return;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 2][2 + i % 2] *= fade;
+    for (int i = 0; i < 8 * kSlices; ++i) values[i / 8][i / 2 % 4][2 + i % 2] *= fade;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       if (kLast && 32 * quarter >= tokens) break;
-      cached.template accumulate<kLast>(values, memory.left, scales(true), quarter, warp,
-                                        tokens - 32 * quarter);
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        cached.template accumulate<kLast>(values[slice], memory.left, scales(true), quarter,
+                                          4 * slice + warp, tokens - 32 * quarter);
+      }
     }
   }
 
@@ -282,31 +324,42 @@ struct Decode {
            (first_head + lane / 4) * params.scratch.chunks + index;
   }
 
-  __device__ __forceinline__ float4* saved_values(int index) const {
-    return reinterpret_cast<float4*>(scratch() + params.scratch.values) +
-           ((first_head + lane / 4) * params.scratch.chunks + index) * (kDim / 4) + 8 * warp +
-           2 * (lane % 4);
+  // Four of this thread's sums, which are eight for each slice.
+  __device__ __forceinline__ float4* saved_values(int index, int four) const {
+    float4* first = reinterpret_cast<float4*>(scratch() + params.scratch.values) +
+                    ((first_head + lane / 4) * params.scratch.chunks + index) * (kDim / 4) +
+                    8 * warp + 2 * (lane % 4);
+    return first + (four / 2 * 32 + four % 2);
   }
 
-  __device__ __forceinline__ void merge(float2 softmax, float4 low, float4 high) {
+  __device__ __forceinline__ void merge(float2 softmax, const float4 (&fours)[2 * kSlices]) {
     const Blend blend = merged.absorb(softmax);
-    const float eight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) totals[i] = blend(totals[i], eight[i]);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const float4 low = fours[2 * slice];
+      const float4 high = fours[2 * slice + 1];
+      const float eight[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) totals[slice][i] = blend(totals[slice][i], eight[i]);
+    }
   }
 
-  __device__ __forceinline__ bool alone() const { return end_chunk - first_chunk == all_chunks; }
+  __device__ __forceinline__ bool alone() const { return end_chunk - first_chunk == seen_chunks; }
 
   __device__ __forceinline__ void close_chunk(int index) {
     const float2 softmax = chunk.close();
-    const float4 low{values[0][2], values[0][3], values[1][2], values[1][3]};
-    const float4 high{values[2][2], values[2][3], values[3][2], values[3][3]};
+    float4 fours[2 * kSlices];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i / 2][2 + i % 2] = 0;
-    if (alone()) return merge(softmax, low, high);
+    for (int i = 0; i < 2 * kSlices; ++i) {
+      const auto* two = values[i / 2] + i % 2 * 2;
+      fours[i] = {two[0][2], two[0][3], two[1][2], two[1][3]};
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kSlices; ++i) values[i / 8][i / 2 % 4][2 + i % 2] = 0;
+    if (alone()) return merge(softmax, fours);
     if (!has_output) return;
-    saved_values(index)[0] = low;
-    saved_values(index)[1] = high;
+#pragma unroll
+    for (int i = 0; i < 2 * kSlices; ++i) *saved_values(index, i) = fours[i];
     if (warp == 0 && lane % 4 == 0) *saved_softmax(index) = softmax;
   }
 
@@ -321,41 +374,43 @@ struct Decode {
                    : "=r"(before)
                    : "l"(counter), "r"(mine)
                    : "memory");
-      memory.finishes = before + mine == all_chunks;
-      if (before + mine == all_chunks) *counter = 0;
+      memory.finishes = before + mine == seen_chunks;
+      if (before + mine == seen_chunks) *counter = 0;
     }
     __syncthreads();
     if (!memory.finishes) return false;
     constexpr int kAhead = 5;  // chunks whose loads are in flight together
-    for (int first = 0; has_output && first < all_chunks; first += kAhead) {
+    for (int first = hidden_chunks; has_output && first < all_chunks; first += kAhead) {
       float2 softmaxes[kAhead];
-      float4 halves[kAhead][2];
+      float4 fours[kAhead][2 * kSlices];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         const int index = min(first + i, all_chunks - 1);
         softmaxes[i] = __ldcg(saved_softmax(index));
-        halves[i][0] = __ldcg(saved_values(index));
-        halves[i][1] = __ldcg(saved_values(index) + 1);
+#pragma unroll
+        for (int j = 0; j < 2 * kSlices; ++j) fours[i][j] = __ldcg(saved_values(index, j));
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (first + i < all_chunks) merge(softmaxes[i], halves[i][0], halves[i][1]);
+        if (first + i < all_chunks) merge(softmaxes[i], fours[i]);
       }
     }
     return true;
   }
 
-  __device__ __forceinline__ void store(uint4 eight) const {
+  __device__ __forceinline__ void store(int slice, uint4 eight) const {
     if (!has_output) return;
     Bf16* out = args.out + (row * args.input.shape.heads + first_head + lane / 4) * kDim;
-    reinterpret_cast<uint4*>(out)[4 * warp + lane % 4] = eight;
+    reinterpret_cast<uint4*>(out + slice * kSliceDim<kDim>)[4 * warp + lane % 4] = eight;
   }
 
   __device__ __forceinline__ void run() {
     if (position < 0) {
       if (blockIdx.z > 0) return;
       wait_for_inputs();
-      return store({});
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) store(slice, {});
+      return;
     }
     if (first_chunk == end_chunk) return;
     if constexpr (!kBulk) {
@@ -377,40 +432,55 @@ struct Decode {
       run_tile<true>(whole_tiles);
       close_chunk(index);
     }
-    if (alone() || merge_saved()) store(gather_output(merged, [&](int i) { return totals[i]; }));
+    if (alone() || merge_saved()) {
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice)
+        store(slice, gather_output(merged, [&](int i) { return totals[slice][i]; }));
+    }
   }
 };
 
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kThreads, Kernel::kResident)
     decode_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) uint8_t decode_memory[];
   release_dependents();
   Kernel{params, *reinterpret_cast<typename Kernel::Memory*>(decode_memory)}.run();
 }
 
-template <bool kBulk>
-void decode_with(const DecodeArgs& args, Stream stream) {
-  if (args.input.rows == 0) return;
+template <typename Kernel>
+void launch_decode(const DecodeArgs& args, Stream stream) {
   const AttentionShape shape = args.input.shape;
   const int group = shape.heads / shape.kv_heads;
-  const int teams = ceil_div(group, kTeamHeads);
-  const int tiles = static_cast<int>(ceil_div(args.max_pages * kPageTokens, kTileKeys));
-  const int to_fill =
-      static_cast<int>(kResident * multiprocessors() / (args.input.rows * shape.kv_heads * teams));
+  const int teams = ceil_div(group, Kernel::kTeamHeads);
+  int tiles = static_cast<int>(ceil_div(args.max_pages * kPageTokens, kTileKeys));
+  if (shape.window > 0) tiles = std::min(tiles, shape.window / kTileKeys + 2);
+  const int to_fill = static_cast<int>(Kernel::kResident * multiprocessors() /
+                                       (args.input.rows * shape.kv_heads * teams));
   const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
-  with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
-    using Kernel = Decode<kFormat, kDim, kBulk>;
-    const int splits = std::min(std::max(least_splits, tiles / Kernel::kSplitTiles), kMaxSplits);
-    const Params params{
-        args,         ScratchLayout(shape, args.max_pages),
-        group,        teams,
-        least_splits, turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page))};
-    const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
-                           .block = kThreads,
-                           .shared_bytes = sizeof(typename Kernel::Memory),
-                           .overlap = true};
-    launch("decode", decode_kernel<Kernel>, grid, stream, params);
+  const int splits = std::min(std::max(least_splits, tiles / Kernel::kSplitTiles), kMaxSplits);
+  const Params params{
+      args,         ScratchLayout(shape, args.max_pages),
+      group,        teams,
+      least_splits, turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page))};
+  const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
+                         .block = kThreads,
+                         .shared_bytes = sizeof(typename Kernel::Memory),
+                         .overlap = true};
+  launch("decode", decode_kernel<Kernel>, grid, stream, params);
+}
+
+template <bool kBulk, bool kWindow = false>
+void decode_with(const DecodeArgs& args, Stream stream) {
+  if (args.input.rows == 0) return;
+  with_layout(args.input.shape, [&]<KvFormat kFormat, int kDim>() {
+    if constexpr (kWindow || kDim == kSliceDim<kDim>) {
+      using Kernel = Decode<kFormat, kDim, kBulk, kWindow>;
+      static_assert(kBulk || sizeof(typename Kernel::Memory) <= kPortableSharedBytes);
+      launch_decode<Kernel>(args, stream);
+    } else {
+      throw std::logic_error("decode: a head of two slices needs decode_windowed");
+    }
   });
 }
 

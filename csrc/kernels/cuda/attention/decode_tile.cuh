@@ -13,11 +13,13 @@ namespace minite::cuda {
 // The left operand of both products, for each 16 dimensions or keys and each lane. Rows 0 to 7 (x
 // and z) are the queries, and rows 8 to 15 (y and w) their weights. Each product ignores the
 // other's half of the result, and an operand is one load with no registers to clear.
-using LeftOperands = uint4[kTileKeys / 16][32];
+template <int kDim>
+using LeftOperands = uint4[(kDim > kTileKeys ? kDim : kTileKeys) / 16][32];
 
 // The block scales of the part of a tile that one warp multiplies, in runs of eight. Several lanes
 // use each, so the warp widens them once for all.
-using WideScales = uint4[32];
+template <int kDim>
+using WideScales = uint4[kDim / kSliceDim<kDim> * 32];
 
 // One strip of 32 tokens, eight tokens to a word. A lane gets units 2 * (lane % 4) and the next of
 // token lane / 4; transposed, it gets unit lane / 4 of tokens 2 * (lane % 4) and the next.
@@ -34,17 +36,24 @@ template <KvFormat kFormat, int kDim>
 struct DecodeTile {
   using Page = Piece<kFormat, kDim>;
   static constexpr int kPerUnit = Page::kPerUnit;
+  static constexpr int kSlices = kDim / kSliceDim<kDim>;
+  using Left = LeftOperands<kDim>;
+  using Scales = WideScales<kDim>;
 
   Page pages[kTileKeys / kPageTokens];
 
-  // For a quarter of the keys, or for 32 dimensions of the values.
-  __device__ __forceinline__ void widen_scales(WideScales& wide, bool is_values, int share) const {
+  // For a quarter of the keys, or for 32 dimensions in each slice of the values.
+  __device__ __forceinline__ void widen_scales(Scales& wide, bool is_values, int share) const {
     if constexpr (kFormat == KvFormat::kNvfp4) {
       const int lane = threadIdx.x % 32;
       const uint8_t* run =
           is_values ? pages[lane / 16].scales + share % (kDim / 32) * 128 + lane % 16 * 8
                     : pages[share / 2].scales + share % 2 * 2 * kDim + lane * 8 % (2 * kDim);
-      wide[lane] = cuda::widen_scales(*reinterpret_cast<const uint2*>(run));
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const uint8_t* own = run + slice * (is_values ? 512 : 256);
+        wide[32 * slice + lane] = cuda::widen_scales(*reinterpret_cast<const uint2*>(own));
+      }
       __syncwarp();
     }
   }
@@ -52,8 +61,9 @@ struct DecodeTile {
   // Operands for tokens [32 * quarter, +32) and dimensions [32 * part, +32), as
   // pairs[eight tokens][eight dimensions].
   template <bool kTransposed>
-  __device__ __forceinline__ void widen(uint32_t (&pairs)[4][4], const WideScales& wide,
-                                        int quarter, int part) const {
+  __device__ __forceinline__ void widen(uint32_t (&pairs)[4][4], const Scales& wide, int quarter,
+                                        int part) const {
+    const int slice = kSlices > 1 ? part / 4 : 0;
     const Page& page = pages[quarter / 2];
     const int first = quarter % 2 * 32;
     const int lane = threadIdx.x % 32;
@@ -72,8 +82,8 @@ struct DecodeTile {
         } else {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            const uint4 run =
-                wide[kTransposed ? 8 * quarter + i / 2 * 4 + lane % 4 : 8 * part + lane / 4];
+            const uint4 run = wide[kTransposed ? 32 * slice + 8 * quarter + i / 2 * 4 + lane % 4
+                                               : 8 * part + lane / 4];
             const uint32_t two = eight == 0   ? run.x
                                  : eight == 1 ? run.y
                                  : eight == 2 ? run.z
@@ -100,8 +110,8 @@ struct DecodeTile {
   }
 
   // As keys: q . k for one quarter of the tile.
-  __device__ __forceinline__ void score(float (&scores)[8], const LeftOperands& left,
-                                        const WideScales& wide, int quarter) const {
+  __device__ __forceinline__ void score(float (&scores)[8], const Left& left, const Scales& wide,
+                                        int quarter) const {
     float sums[4][4] = {};
 #pragma unroll
     for (int part = 0; part < kDim / 32; ++part) {
@@ -123,8 +133,8 @@ struct DecodeTile {
   // As values: adds one quarter's weighted values, for 32 dimensions. With kPartial, only the first
   // `tokens` of the quarter have been written.
   template <bool kPartial>
-  __device__ __forceinline__ void accumulate(float (&sums)[4][4], const LeftOperands& left,
-                                             const WideScales& wide, int quarter, int part,
+  __device__ __forceinline__ void accumulate(float (&sums)[4][4], const Left& left,
+                                             const Scales& wide, int quarter, int part,
                                              int tokens) const {
     uint32_t pairs[4][4];
     widen<true>(pairs, wide, quarter, part);

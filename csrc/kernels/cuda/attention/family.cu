@@ -5,14 +5,15 @@
 namespace minite::cuda {
 namespace {
 
+bool needs_windowed(AttentionShape shape) { return shape.window > 0 || shape.head_dim == 256; }
+
 class Attention final : public AttentionKernels {
  public:
   explicit Attention(bool portable) : portable_(portable) {}
 
   std::string refusal(AttentionShape shape) const override {
-    if (shape.window > 0) return "attention on the GPU has no sliding window; use device=cpu";
-    if (shape.head_dim == 64 || shape.head_dim == 128) return "";
-    return "attention on the GPU takes a head size of 64 or 128, got " +
+    if (shape.head_dim == 64 || shape.head_dim == 128 || shape.head_dim == 256) return "";
+    return "attention on the GPU takes a head size of 64, 128 or 256, got " +
            std::to_string(shape.head_dim) + "; use device=cpu";
   }
 
@@ -29,9 +30,11 @@ class Attention final : public AttentionKernels {
 
   void rotate(const RotateArgs& args, Stream stream) const override { cuda::rotate(args, stream); }
   void attend(const AttendArgs& args, Stream stream) const override {
+    if (needs_windowed(args.shape)) return attend_windowed(args, stream);
     (portable_ ? attend_portable : cuda::attend)(args, stream);
   }
   void decode(const DecodeArgs& args, Stream stream) const override {
+    if (needs_windowed(args.input.shape)) return decode_windowed(args, stream);
     (portable_ ? decode_portable : cuda::decode)(args, stream);
   }
 

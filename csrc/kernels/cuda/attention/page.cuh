@@ -140,6 +140,7 @@ struct CachedBlock {
 template <typename Run>
 auto with_layout(AttentionShape shape, Run run) {
   const auto sized = [&]<KvFormat kFormat>() {
+    if (shape.head_dim == 256) return run.template operator()<kFormat, 256>();
     return shape.head_dim == 64 ? run.template operator()<kFormat, 64>()
                                 : run.template operator()<kFormat, 128>();
   };

@@ -9,6 +9,10 @@ namespace minite::cuda {
 
 inline constexpr int kTileKeys = 128;
 
+// Registers hold the sums of this many dimensions. A wider head is taken in slices.
+template <int kDim>
+inline constexpr int kSliceDim = kDim < 128 ? kDim : 128;
+
 // Short chunks spread a short context over the card; long ones keep merging rare.
 inline constexpr int kShortChunkTiles = 2;
 inline constexpr int kLongChunkTiles = 8;
@@ -33,8 +37,12 @@ __device__ constexpr bool starts_chunk(int tile) {
 
 // Turns q . k into a base-2 exponent.
 template <int kDim>
-inline constexpr float kScoreScale = kLog2E*(kDim == 64 ? 0.125F : 0.0883883476F);
+inline constexpr float kScoreScale = kLog2E*(kDim == 64    ? 0.125F
+                                             : kDim == 128 ? 0.0883883476F
+                                                           : 0.0625F);
 
+// The top before any key. It is finite so that a tile or chunk whose scores are all -inf gets
+// weights of 0 and leaves the state as it was, as if it had been skipped.
 inline constexpr float kNoScore = -1e30F;
 
 __device__ __forceinline__ float max_over_quad(float value) {
