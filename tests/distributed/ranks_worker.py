@@ -34,6 +34,7 @@ MOE = ModelConfig.named(
     mlp_only_layers=[0],
     tie_word_embeddings=False,
 )
+GEMMA = ModelConfig.named("tiny", model_type="gemma3_text", sliding_window=12)
 CASES = [
     (DENSE, "nvfp4"),
     (DENSE, "nvfp4,weight_block=2d,backward=dequantized,keep_bf16=o_proj"),
@@ -208,7 +209,7 @@ if __name__ == "__main__":
     with launch.join_ranks(sys.argv[1]) as ranks:
         check_checkpoints(ranks, Path(sys.argv[2]))
         check_adapters(ranks)
-        for config in (DENSE, MOE):
+        for config in (DENSE, MOE, GEMMA):
             check_warm_start(config, ranks)
         for prompt_length in (2, 100):
             check_gate(ranks, prompt_length)
