@@ -17,7 +17,7 @@ MAKEFLAGS += --no-print-directory
 # Without cached bytecode, every Python process spends seconds compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build configure other-cards demo test test-cpp test-arm test-python test-verl lint tidy format reference clean
+.PHONY: build configure other-cards demo test test-cpp test-arm test-python test-megatron test-verl lint tidy format reference clean
 
 build: configure
 	$(bin)/cmake --build build/release --parallel $(JOBS)
@@ -49,6 +49,13 @@ test-arm: $(installed)
 
 test-python: build
 	$(bin)/pytest
+
+# One launch of two CPU ranks, which both run every case.
+test-megatron: build
+	$(install) $$(grep -o 'megatron-core~=[0-9.]*' pyproject.toml)
+	GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 $(bin)/torchrun --nproc-per-node 2 \
+		--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+		-m pytest -qx --disable-warnings --show-capture=no tests/adapters/megatron_ranks
 
 # verl holds transformers back, so it gets an environment of its own.
 test-verl: build

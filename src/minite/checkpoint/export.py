@@ -14,7 +14,7 @@ from torch import Tensor
 from minite._native import resolve_device
 from minite.checkpoint import configs, experts
 from minite.checkpoint.calibration import calibrate
-from minite.checkpoint.origin import find_origin
+from minite.checkpoint.origin import Origin, find_origin
 from minite.checkpoint.packed import (
     Item,
     check_exportable,
@@ -62,7 +62,25 @@ def export(
     neither, the export is W4A16. For a run, `recipe` and `data` default to its own, and for a
     `Model`, `recipe` and `input_amax`.
     """
-    layout, source, target = find_layout(format), find_origin(model, device), Path(out).expanduser()
+    layout, origin = find_layout(format), find_origin(model, device)
+    return write_export(
+        origin, out, layout, recipe, data, input_amax, calibration_prompts, device, overwrite
+    )
+
+
+def write_export(
+    source: Origin,
+    out: str | os.PathLike[str],
+    layout: Layout | None,
+    recipe: RecipeLike | None,
+    data: DataOptions | str | os.PathLike[str] | None = None,
+    input_amax: Mapping[str, float] | None = None,
+    calibration_prompts: int = 64,
+    device: str = "cpu",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """`export`, for weights that come from anywhere."""
+    target = Path(out).expanduser()
     check_target(target, source.folder, overwrite)
     shapes = parameter_shapes(source.config)
 
@@ -116,6 +134,7 @@ def export(
     layers = {name: used.count(scheme) for name, scheme in counts.items()}
     if configs.W8A8 in used:
         layers["w8a8"] = used.count(configs.W8A8)
+    format = layout.name if layout else "bf16"
     return {"out": str(target), "format": format, "bytes": num_bytes, "layers": layers}
 
 

@@ -16,7 +16,7 @@ from minite.quant.staleness import is_sharded
 from minite.runs.sources import Source
 from minite.support.errors import InputError
 
-_SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def find_origin(model: Model | str | os.PathLike[str], device: str) -> Origin:
             model.folder,
             lambda name: weights[name].detach(),
             model.with_recipe,
-            _SHARD_BYTES,
+            SHARD_BYTES,
             model.rounding,
         )
     elif model.folder:

@@ -1,6 +1,6 @@
 """Master weights on their way into an export layout, one GEMM at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -55,16 +55,25 @@ def packed_weights(
     parameters = model.weights() if isinstance(model, Model) else dict(model.named_parameters())
     if not parameters:
         raise InputError("packed_weights needs master weights: load the model with masters=True")
-    check_exportable(recipe, parameters, layout)
     scales = getattr(model, "input_amax", {}) if input_amax is None else input_amax
-    experts.refuse(experts.mixed_by_recipe(recipe, parameters, scales))
-    items = quantized_items(
-        parameters,
-        lambda name: whole(parameters[name]),
-        recipe,
-        scales,
-        getattr(model, "rounding", {}),
+    tables = getattr(model, "rounding", {})
+    return packed_tensors(
+        parameters, lambda name: whole(parameters[name]), layout, recipe, scales, tables
     )
+
+
+def packed_tensors(
+    parameters: Collection[str],
+    read: Callable[[str], Tensor],
+    layout: Layout | None,
+    recipe: Recipe,
+    input_amax: Mapping[str, float],
+    tables: Tables | None = None,
+) -> Iterator[tuple[str, Tensor]]:
+    """`packed_weights`, for weights that come from anywhere."""
+    check_exportable(recipe, parameters, layout)
+    experts.refuse(experts.mixed_by_recipe(recipe, parameters, input_amax))
+    items = quantized_items(parameters, read, recipe, input_amax, tables)
     return (pair for item in items for pair in stored_tensors(item, layout).items())
 
 

@@ -59,6 +59,8 @@ def convert(model: ModuleT, recipe: RecipeLike = "nvfp4", *, quiet: bool = False
         raise InputError(f"convert takes a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, PackedModule) and not isinstance(model, Layer):
         raise InputError("a minite.Model has its recipe already: use model.with_recipe(recipe)")
+    if any(type(module).__module__.startswith("megatron.core.") for module in model.modules()):
+        raise InputError("for a Megatron model, use minite.adapters.megatron.convert")
     recipe = Recipe.resolve(recipe)
     if recipe.kv_cache != "bf16":
         raise InputError(
@@ -72,9 +74,9 @@ def convert(model: ModuleT, recipe: RecipeLike = "nvfp4", *, quiet: bool = False
         if reason := special.get(module) or _reason_to_leave(name, module, recipe):
             report.left[name] = reason
         else:
-            report.swapped[name] = _describe(name, module, recipe)
+            report.swapped[name] = describe(_weights(name, module), recipe)
     for name, module in layers.items():
-        _restore(module)
+        restore(module)
         if name in report.swapped or isinstance(module, Layer):
             _swap(name, module, recipe)
     for parent in model.modules():
@@ -161,9 +163,10 @@ def _experts_obstacle(module: Any) -> str:
     return ""
 
 
-def _describe(name: str, module: nn.Module, recipe: Recipe) -> str:
+def describe(weights: dict[str, Any], recipe: Recipe) -> str:
+    """How the weights of these names will run. It raises if their device cannot run them."""
     notes = []
-    for part, weight in _weights(name, module).items():
+    for part, weight in weights.items():
         policy = recipe.policy_for(part)
         note = "{weights} weights x {activations} activations".format(**policy)
         if not weight.is_meta:
@@ -185,7 +188,8 @@ def _swap(name: str, module: Any, recipe: Recipe) -> None:
     module.configure(name, recipe)
 
 
-def _restore(module: nn.Module) -> None:
+def restore(module: nn.Module) -> None:
+    """Undoes a conversion of this one module."""
     if original := module.__dict__.get("_original_class"):
         module.__class__ = original
         if "_old_forward" in module.__dict__:  # accelerate's hooks keep a bound method.
