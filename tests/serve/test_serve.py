@@ -3,11 +3,11 @@
 import http.client
 import json
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -19,8 +19,7 @@ pytest.importorskip("starlette")
 pytest.importorskip("uvicorn")
 
 from minite.serve import limits  # noqa: E402
-from minite.serve.address import listen  # noqa: E402
-from minite.serve.app import create_server  # noqa: E402
+from minite.serve.app import serving  # noqa: E402
 from minite.serve.service import Service  # noqa: E402
 
 # The client marks /v1/completions as old, but trainers use it.
@@ -36,11 +35,8 @@ ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
 @contextmanager
 def running(folder, device, key=None, updates=False, **options):
     service = Service(str(folder), device=device, name="m", **options)
-    server = create_server(service, key, updates)
-    with listen("127.0.0.1", 0, has_key=False) as listener:
-        port = listener.getsockname()[1]
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
+    with serving(service, key, updates) as url:
+        port = urlsplit(url).port
 
         def send(path, body=None, headers=None):
             connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
@@ -62,15 +58,10 @@ def running(folder, device, key=None, updates=False, **options):
                 time.sleep(0.01)
             pytest.fail(f"the load never became {wanted}")
 
-        url = f"http://127.0.0.1:{port}/v1"
-        try:
-            with openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0) as client:
-                yield SimpleNamespace(
-                    client=client, send=send, ask=ask, wait_for=wait_for, service=service
-                )
-        finally:
-            server.should_exit = True
-            thread.join()
+        with openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0) as client:
+            yield SimpleNamespace(
+                client=client, send=send, ask=ask, wait_for=wait_for, service=service
+            )
 
 
 @pytest.fixture(scope="module")
@@ -303,3 +294,19 @@ def test_the_command_refuses_an_open_address_and_a_taken_port(cli, tmp_path, mon
     for host in ("0.0.0.0", "", "::"):
         status, _, error = cli("serve", "--model", tmp_path, "--host", host)
         assert status == 2 and "--api-key" in error
+
+
+def test_a_model_in_training_is_served_with_its_latest_weights(tiny_chat, device):
+    model = minite.Model.from_pretrained(tiny_chat, "nvfp4", device)
+    optimizer, prompt = torch.optim.SGD(model.parameters(), lr=0.1), PROMPT * 40
+    with serving(Service(model, name="m")) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        for _ in range(2):
+            (answer,) = client.completions.create(
+                model="m", prompt=prompt, seed=0, logprobs=0, extra_body=IDS
+            ).choices
+            (log_probs,) = model.log_probs([prompt], [answer.token_ids])
+            assert log_probs.tolist() == answer.logprobs.token_logprobs
+            log_probs.sum().backward()
+            optimizer.step()
+        client.close()

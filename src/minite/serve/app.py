@@ -2,8 +2,9 @@
 
 import asyncio
 import hmac
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from minite.serve import limits, openai_routes, sglang_routes
-from minite.serve.address import is_loopback
+from minite.serve.address import is_loopback, listen
 from minite.serve.limits import Refusal
 from minite.serve.service import Call, Handler, Service
 
@@ -52,6 +53,23 @@ def create_server(
     return uvicorn.Server(
         uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
     )
+
+
+@contextmanager
+def serving(
+    service: Service, api_key: str | None = None, allow_weight_updates: bool = False
+) -> Iterator[str]:
+    """Serves from a thread, on a free loopback port. Gives the URL."""
+    server = create_server(service, api_key, allow_weight_updates)
+    with listen("127.0.0.1", 0, has_key=False) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 @dataclass

@@ -24,11 +24,14 @@ B = TypeVar("B", bound=BaseModel)
 
 
 class Service:
-    """`engine_options` are those of `Engine`."""
+    """`engine_options` are those of `Engine`.
+
+    A `Model` is served as it stands, and may be trained while no request is running.
+    """
 
     def __init__(
         self,
-        model: str,
+        model: str | Model,
         recipe: str | None = None,
         device: str = "auto",
         *,
@@ -36,11 +39,18 @@ class Service:
         max_queue: int = 4096,
         **engine_options: Any,
     ) -> None:
-        source = Source.find(model)
+        if isinstance(model, Model):
+            if model.folder is None or recipe or device != "auto":
+                raise InputError(
+                    "a served Model must come from from_pretrained: set recipe and device there"
+                )
+            source, loaded, model = Source(model.folder), model, str(model.folder)
+        else:
+            source = Source.find(model)
+            loaded = Model.from_pretrained(
+                source.folder, recipe or source.recipe, device, masters=False
+            )
         self.tokenizer = load_tokenizer(source.folder)
-        loaded = Model.from_pretrained(
-            source.folder, recipe or source.recipe, device, masters=False
-        )
         self.name, self.config = name or model, loaded.config
         self._engine_options = engine_options
         self.driver = Driver(self._engine_for(loaded), max_queue)
