@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from minite.optim import ClippedAdamW, OptimOptions
+from minite.quant import moments
 from minite.support.errors import InputError
 
 
@@ -23,6 +24,43 @@ def test_the_optimiser_is_torchs_adamw_after_clipping(offload, decay_all, device
         assert optimizer.step() == pytest.approx(norm)
     torch.testing.assert_close(ours, theirs)
     assert optimizer.moments(ours[0])["exp_avg"].is_cpu == (offload or device == "cpu")
+
+
+def steps_taken(device, gradients, **options):
+    parameter = torch.zeros(gradients.shape[1:], device=device, requires_grad=True)
+    optimizer = ClippedAdamW([parameter], OptimOptions(lr=1, eps=1e-30, weight_decay=0, **options))
+    for gradient in gradients.to(device):
+        parameter.grad = gradient.clone()
+        optimizer.step()
+    return parameter.detach(), optimizer.moments(parameter)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e-12])
+def test_moments_in_bytes_follow_those_in_fp32(size, device):
+    """Columns that share a scale differ a hundredfold, and one row never has a gradient."""
+    gradients = size * (0.3 + torch.randn(200, 8, 256)) * 100 ** -torch.rand(256)
+    gradients[:, 0] = 0
+    exact, _ = steps_taken(device, gradients)
+    ours, stored = steps_taken(device, gradients, moments="int8")
+    assert (ours - exact).norm() < 0.04 * exact.norm() and not ours[0].any()
+    assert sum(tensor.nbytes for tensor in stored.values()) == (2 + 8 / 128) * ours.numel()
+
+
+def test_a_moment_in_bytes_decays_by_less_than_a_code_a_step(device):
+    gradients = torch.zeros(400, 1, 128)
+    gradients[:, :, 0], gradients[0, :, 1:] = 1e-3, 1e-2 * torch.rand(127)
+    exact, ours = (
+        moments.read(steps_taken(device, gradients, beta2=0.995, moments=kind)[1], device)[1]
+        for kind in ("fp32", "int8")
+    )
+    assert ours[0, 1:].sum().item() == pytest.approx(exact[0, 1:].sum().item(), rel=0.05)
+
+
+def test_moments_in_bytes_do_not_depend_on_pieces_or_offload(device, monkeypatch):
+    gradients = torch.randn(3, 5, 2, 48)
+    expected, _ = steps_taken(device, gradients, moments="int8")
+    monkeypatch.setattr("minite.optim._PIECE_VALUES", 200)
+    assert torch.equal(steps_taken(device, gradients, moments="int8", offload=True)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Fused AdamW with gradient clipping, a guard against NaN, and optional offload of its state."""
 
 import math
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,13 @@ from torch.optim.adamw import adamw
 from minite.distributed.ranks import Ranks
 from minite.distributed.replicas import sum_over_ranks
 from minite.distributed.shards import local
+from minite.quant import moments
 from minite.quant.staleness import is_sharded
 from minite.support.errors import InputError
 from minite.support.options import section, setting
+
+# Moments that are stored in bytes are in FP32 for so many values at a time.
+_PIECE_VALUES = 1 << 24
 
 
 @section("optim")
@@ -34,6 +38,12 @@ class OptimOptions:
         None, "Optimiser steps until the floor, warm-up included. By default the run's", ge=1
     )
     decay_norms_and_biases: bool = setting(True, "Weight decay acts on norms and biases too")
+    moments: Literal["fp32", "int8"] = setting(
+        "fp32", "How AdamW's moments are stored. `int8` takes about a quarter of the memory"
+    )
+    reduce: Literal["fp32", "bf16"] = setting(
+        "fp32", "The type in which ranks sum a sharded model's gradients. `bf16` halves the bytes"
+    )
 
     def __post_init__(self) -> None:
         if self.min_lr > self.lr:
@@ -50,6 +60,14 @@ class OptimOptions:
         )
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.min_lr + (self.lr - self.min_lr) * left
+
+
+class _Piece(NamedTuple):
+    """Some rows of a parameter."""
+
+    values: Tensor
+    gradient: Tensor
+    stored: moments.Moments
 
 
 class ClippedAdamW(torch.optim.Optimizer):
@@ -81,12 +99,10 @@ class ClippedAdamW(torch.optim.Optimizer):
         state = self.state[parameter]
         if not state:
             on_host = self.options.offload and parameter.is_cuda
-            for name in ("exp_avg", "exp_avg_sq"):
-                state[name] = torch.zeros(
-                    local(parameter).shape,
-                    device="cpu" if on_host else parameter.device,
-                    pin_memory=on_host,
-                )
+            device = torch.device("cpu") if on_host else parameter.device
+            layout = moments.layout(local(parameter).shape, self.options.moments == "int8")
+            for kind, (shape, dtype) in layout.items():
+                state[kind] = torch.zeros(shape, dtype=dtype, device=device, pin_memory=on_host)
         return state
 
     @torch.no_grad()
@@ -105,29 +121,37 @@ class ClippedAdamW(torch.optim.Optimizer):
             return norm
         limit = self.options.max_grad_norm
         divisor = scale * (norm / limit if 0 < limit < norm else 1.0)
-        by_decay: dict[float, dict[Tensor, Tensor]] = {}
+        by_decay: dict[float, list[_Piece]] = {}
         for parameter, gradient in gradients.items():
             decays = self.options.decay_norms_and_biases or parameter.dim() > 1
-            by_decay.setdefault(self.options.weight_decay * decays, {})[parameter] = gradient
+            pieces = by_decay.setdefault(self.options.weight_decay * decays, [])
+            pieces += self._cut(_Piece(local(parameter), gradient, self.moments(parameter)))
+        in_place = self.options.moments == "fp32" and not self.options.offload
         for decay, alike in by_decay.items():
-            for some in [{p: g} for p, g in alike.items()] if self.options.offload else [alike]:
+            for some in [alike] if in_place else [[piece] for piece in alike]:
                 self._apply(some, divisor, decay)
         self.num_updates += 1
         return norm
 
-    def _apply(self, gradients: dict[Tensor, Tensor], divisor: float, decay: float) -> None:
-        options = self.options
-        parameters = list(gradients)
-        device = parameters[0].device
-        stored = [self.moments(p)[name] for name in ("exp_avg", "exp_avg_sq") for p in parameters]
-        moments = [moment.to(device, non_blocking=True) for moment in stored]
+    def _cut(self, whole: _Piece) -> list[_Piece]:
+        if self.options.moments == "fp32" or whole.values.numel() <= _PIECE_VALUES:
+            return [whole]
+        step = max(_PIECE_VALUES // whole.values.shape[1:].numel(), 1)
+        return [
+            _Piece(whole.values[r], whole.gradient[r], {k: x[r] for k, x in whole.stored.items()})
+            for r in (slice(start, start + step) for start in range(0, len(whole.values), step))
+        ]
+
+    def _apply(self, pieces: Sequence[_Piece], divisor: float, decay: float) -> None:
+        options, device = self.options, pieces[0].values.device
+        pairs = [moments.read(piece.stored, device) for piece in pieces]
         # `adamw` counts each of these up by one before it uses them.
-        steps = torch.full((len(parameters),), float(self.num_updates), device=device)
+        steps = torch.full((len(pieces),), float(self.num_updates), device=device)
         adamw(
-            list(map(local, parameters)),
-            list(gradients.values()),
-            moments[: len(parameters)],
-            moments[len(parameters) :],
+            [piece.values for piece in pieces],
+            [piece.gradient for piece in pieces],
+            [first for first, _ in pairs],
+            [second for _, second in pairs],
             [],
             list(steps.unbind()),
             fused=True,
@@ -140,6 +164,5 @@ class ClippedAdamW(torch.optim.Optimizer):
             eps=options.eps,
             maximize=False,
         )
-        for home, moment in zip(stored, moments, strict=True):
-            if moment is not home:
-                home.copy_(moment, non_blocking=True)
+        for piece, pair in zip(pieces, pairs, strict=True):
+            moments.write(piece.stored, pair, self.num_updates)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,7 +24,9 @@ from minite.quant.staleness import whole
 from minite.rollout.batches import Rollout
 from minite.runs.checkpoints import Saved
 from minite.runs.model_state import load_model_state, save_model_state
+from minite.training.config import TrainConfig
 from minite.training.learner import Learner
+from minite.training.memory_plan import make_plan
 
 # No size divides by 16 times two or three ranks. With four experts, the third rank has none.
 DENSE = ModelConfig.named("tiny", intermediate_size=208, vocab_size=301, attention_bias=True)
@@ -55,9 +58,9 @@ def assert_same_store(ours, theirs):
             assert all(torch.equal(*pair) for pair in pairs), name
 
 
-def update(model, rollouts, ranks):
+def update(model, rollouts, ranks, **options):
     """The update's metrics, and its gradients as the optimiser met them."""
-    optim = OptimOptions(lr=1e-2, offload=True)
+    optim = OptimOptions(lr=1e-2, offload=True, **options)
     learner = Learner(model, optim, LossOptions("triage"), micro_batch_tokens=40, ranks=ranks)
     gradients = {}
     learner.optimizer.register_step_pre_hook(
@@ -112,6 +115,54 @@ def check(config, recipe, ranks):
     settings = {"updates_per_rollout": 2, "later_updates": "held", "ranks": ranks}
     metrics = Learner(sharded, OptimOptions(lr=1e-2), **settings).update(fresh)
     assert (metrics["updated"], metrics["gap_tokens"], metrics["gap_max_abs"]) == (2, 26, 0)
+
+
+def check_backward_from_the_store(config, recipe, ranks):
+    """One rank has all the work, so the sum adds only zeros to the bits of one process."""
+    rollouts = [Rollout([5, 6, 7], list(range(30)), torch.zeros(30), 1.0)]
+    _, expected = update(Model.from_config(config, recipe, ranks.device), rollouts, None)
+    for reduce, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        sharded = ShardedModel.on(ranks).from_config(config, recipe, ranks.device)
+        ranks.traffic.clear()
+        _, gradients = update(sharded, rollouts, ranks, reduce=reduce)
+        assert not ranks.traffic["fsdp_gather"]
+        for name, wanted in expected.items():
+            limit = (
+                0 if ranks.device.type == "cpu" else 0.01 * wanted.norm()
+            )  # GPUs add in any order.
+            assert (gradients[name] - wanted.to(dtype)).norm() <= limit, name
+
+
+def check_plan(ranks, *words):
+    """The plan against the bytes that a step of four passes holds and moves."""
+    sizes = f"rollout.prompts={2 * ranks.size}", "rollout.n=2", "rollout.max_new_tokens=8"
+    config = TrainConfig.load(
+        None, ["model.path=-", "data.path=-", "micro_batch_tokens=20", *sizes, *words]
+    )
+    shape = ModelConfig.named("tiny-moe")
+    plan = make_plan(config, shape, 0, ranks.size, True, prompt_tokens=4)
+    model = ShardedModel.on(ranks).from_config(shape, config.recipe, ranks.device)
+    learner = Learner(model, config.optim, micro_batch_tokens=20, aligned=True, ranks=ranks)
+    held = Counter(masters=sum(local(p).nbytes for p in model.parameters()))
+    learner.optimizer.register_step_pre_hook(
+        lambda *_: held.update(gradients=sum(local(p.grad).nbytes for p in model.parameters()))
+    )
+    prompts = [[i // 2] * 4 for i in range(4 * ranks.size)]
+    ranks.traffic.clear()
+    with patch("minite.distributed.model.has_spare_memory", return_value=False):
+        learner.update([Rollout(prompt, [7] * 8, torch.zeros(8), 1.0) for prompt in prompts])
+    model.sync()
+    held["optimizer"] = sum(
+        x.nbytes for own in learner.optimizer.state.values() for x in own.values()
+    )
+    for name, count in held.items():
+        assert abs(sum(ranks.gather(count)) / ranks.size - (plan.resident | plan.update)[name]) < 1
+    if ranks.size == 2:  # Three would pad their shards.
+        for name, planned in plan.traffic.items():
+            # The plan leaves out the experts' row multipliers, which show in so narrow a model.
+            assert 0 <= ranks.traffic[name] - planned <= 0.06 * planned * (name == "sync_packed"), (
+                name
+            )
 
 
 def check_gate(ranks, prompt_length):
@@ -211,6 +262,10 @@ if __name__ == "__main__":
         check_adapters(ranks)
         for config in (DENSE, MOE, GEMMA):
             check_warm_start(config, ranks)
+        check_backward_from_the_store(DENSE, "nvfp4,backward=dequantized,keep_bf16=o_proj", ranks)
+        check_backward_from_the_store(MOE, "nvfp4,backward=dequantized,o_proj:weights=fp8", ranks)
+        check_plan(ranks)
+        check_plan(ranks, "recipe.backward=dequantized", "optim.moments=int8", "optim.reduce=bf16")
         for prompt_length in (2, 100):
             check_gate(ranks, prompt_length)
         for config, recipe in CASES:

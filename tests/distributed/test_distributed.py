@@ -19,7 +19,9 @@ from safetensors.torch import load_file
 from minite.distributed import hosts
 from minite.distributed.ranks import Ranks
 from minite.distributed.watchdog import Watchdog
+from minite.quant import moments
 from minite.rollout.batches import Rollout
+from minite.runs.checkpoints import Saved
 from minite.support.errors import InputError
 from minite.training.balance import count_tokens, deal
 
@@ -184,6 +186,38 @@ def test_a_run_survives_faults_and_changes_of_world_size(tiny_run, tmp_path, cli
     assert load_file(run / "model/model.safetensors").keys() == (
         load_file(alone / "model/model.safetensors").keys()
     )
+
+
+# Several runs of `minite train` in one job. A comma parts their own settings from the next one's.
+RUNS = """
+import contextlib, sys
+from minite.training import config, loop
+with loop.join_ranks("cpu") as ranks:
+    loop.join_ranks = lambda _: contextlib.nullcontext(ranks)
+    for own in sys.argv[1].split(","):
+        loop.train(config.TrainConfig.load(None, [*sys.argv[2:], *own.split()]))
+"""
+
+
+def test_a_run_in_less_memory_has_no_gap_and_resumes_exactly(tiny_run, tmp_path, cli):
+    settings = [*tiny_run, "recipe.backward=dequantized", "optim.moments=int8", "optim.reduce=bf16"]
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    runs = f"steps=1,steps=3,steps=3 out={unbroken},steps=4 out={unbroken} optim.moments=fp32"
+    statuses, errors = run_ranks(2, "-c", RUNS, runs, *settings)
+    assert statuses == [0, 0], errors
+    ours, theirs = (folder / "checkpoints/step-000003/state.json" for folder in (run, unbroken))
+    assert ours.read_text() == theirs.read_text()  # which has every file's checksum
+    for line in read_log(unbroken, "metrics"):
+        assert (line["gap_max_abs"], line["updated"]) == (0, 1) and "bytes_fsdp_gather" not in line
+
+    # One process goes on from the bytes of two, as those two did from the same moments in FP32.
+    assert cli("train", *settings, "steps=4")[0] == 0
+    ours, theirs = (Saved(folder / "checkpoints/step-000004") for folder in (run, unbroken))
+    name = "model.layers.0.mlp.down_proj.weight"
+    stored = {key.partition("/")[0]: ours.read(key) for key in ours.names if key.endswith(name)}
+    for kind, found in zip(("exp_avg", "exp_avg_sq"), moments.read(stored, "cpu"), strict=True):
+        wanted = theirs.read(f"{kind}/{name}")
+        assert 0 < (found - wanted).norm() < 0.03 * wanted.norm()
 
 
 def test_ranks_play_the_episodes_of_one_process(tiny_run, tmp_path, cli):

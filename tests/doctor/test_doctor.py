@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -84,11 +85,29 @@ def test_the_plan_knows_a_models_bytes(shape, recipe):
 def test_a_run_that_does_not_fit_exits_with_1(tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text("model: {path: qwen3-30b-a3b, recompute: true}")
-    assert plan(str(config), "--gpus", "4", "--memory", "80")[0] == 1
+    status, report = plan(str(config), "--gpus", "2", "--memory", "80")
+    assert status == 1 and all(way.endswith(" GPUs") for way in report["would_fit"])
+    assert any(way.startswith("optim.offload=true") for way in report["would_fit"])
     status, report = plan(str(config), "--gpus", "64", "--memory", "80")
     assert (status, report["fits"]) == (0, True)
     with pytest.raises(ValueError, match="--memory must be a positive"):
         plan(str(config), "--memory", "nan")
+
+
+def test_the_30b_example_fits_a_node_and_each_way_to_fit_does():
+    example = Path(__file__).parents[2] / "examples/qwen3-30b-a3b-dapo.yaml"
+    job = str(example), "model.path=qwen3-30b-a3b", "--memory", "80"
+    status, lean = plan(*job, "--gpus", "8")
+    assert (status, lean["would_fit"]) == (0, {}) and lean["needed"] <= 76 * 2**30
+
+    job += "recipe.backward=bf16", "optim.moments=fp32", "optim.reduce=fp32"
+    status, plain = plan(*job, "--gpus", "8")
+    assert status == 1 and 2 * sum(lean["traffic"].values()) <= sum(plain["traffic"].values())
+    *ways, (more_gpus, _) = plain["would_fit"].items()
+    assert more_gpus == "16 GPUs" and len(ways) > 1
+    for words, needed in ways:
+        status, report = plan(*job, *words.split(), "--gpus", "8")
+        assert (status, report["needed"]) == (0, needed)
 
 
 def test_the_plan_counts_a_teacher_and_a_warm_starts_reference(tiny_folder):

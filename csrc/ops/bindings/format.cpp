@@ -4,7 +4,7 @@
 #include "kernels/cpu/isa.h"
 #include "ops/bindings/common.h"
 #include "ops/linear/gradient_rounding.h"
-#include "ops/linear/linear.h"
+#include "ops/linear/linear_backward.h"
 #include "ops/linear/low_rank.h"
 #include "ops/linear/weight_codes.h"
 
@@ -123,6 +123,10 @@ std::vector<std::string> instruction_sets_op() {
   return names;
 }
 
+bool backward_reads_masters_op(const TextFields& policy) {
+  return backward_reads_masters(read_policy(policy));
+}
+
 std::string gap_reason_op(const std::vector<TextFields>& recipe) {
   return read_recipe(recipe).gap_reason();
 }
@@ -156,6 +160,7 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
   library.def("instruction_sets() -> str[]", &instruction_sets_op);
   library.def("gap_reason(Dict(str, str)[] recipe) -> str", &gap_reason_op);
   library.def("policy(Dict(str, str)[] recipe, str layer_name) -> Dict(str, str)", &policy_op);
+  library.def("backward_reads_masters(Dict(str, str) policy) -> bool", &backward_reads_masters_op);
   library.def("name_matches(str pattern, str name) -> bool", &name_matches);
 }
 

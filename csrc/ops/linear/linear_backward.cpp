@@ -116,15 +116,35 @@ bool needs_copy(const LinearPolicy& policy) {
          (policy.backward != BackwardMode::kDequantized || policy.weights != NumberType::kBf16);
 }
 
+// Whether the copy is the quantised weight, decoded.
+bool copies_codes(const LinearPolicy& policy) {
+  return policy.weights != NumberType::kBf16 &&
+         (policy.backward == BackwardMode::kDequantized ||
+          (policy.backward == BackwardMode::kNvfp4 && policy.weight_tiles));
+}
+
+// A weight's amax is a BF16 number, so rounding restores it from the multiplier to the last bit.
+void decode_into(const Linear& linear, const at::Tensor& copy) {
+  const LinearPolicy& policy = linear.policy;
+  const float range = policy.weights == NumberType::kFp8 ? kE4M3Max : rule_range(policy.rule);
+  const at::Tensor amax = linear.multipliers.flatten().mul(range).to(at::kBFloat16).to(at::kFloat);
+  copy.flatten(0, -2).copy_(dequantize_weight(policy, unpack_codes(linear), amax));
+}
+
 // The layer with the copy that packing would have left it.
-Linear with_copy(Linear linear, const at::Tensor& rounded) {
+Linear with_copy(Linear linear, std::span<const at::Tensor> masters) {
+  if (copies_codes(linear.policy)) {
+    allocate_backward_weight(linear, Copies::kNeeded);
+    const at::Tensor& copy = linear.backward_weight;
+    linear.experts == 0 ? decode_into(linear, copy) : for_expert_batches(linear, copy, decode_into);
+    return linear;
+  }
+  const at::Tensor rounded = plain_weight(linear, masters);
   allocate_backward_weight(linear, Copies::kNeeded);
   const auto fill = [](const Linear& some, const at::Tensor& weights) {
-    if (some.policy.weights == NumberType::kBf16)
-      return fill_backward_weight(some, weights, {}, {});
-    fill_backward_weight(some, weights,
-                         some.policy.backward == BackwardMode::kFp8 ? Codes{} : unpack_codes(some),
-                         weight_amax(some.engine, some.policy, weights));
+    const bool quantised = some.policy.weights != NumberType::kBf16;
+    fill_backward_weight(some, weights, {},
+                         quantised ? weight_amax(some.engine, some.policy, weights) : at::Tensor());
   };
   linear.experts == 0 ? fill(linear, rounded) : for_expert_batches(linear, rounded, fill);
   return linear;
@@ -137,6 +157,10 @@ int64_t backward_copy_width(const LinearPolicy& policy, Copies copies) {
   if (policy.backward == BackwardMode::kFp8) return 1;
   const bool saves_a_cast = policy.weights != NumberType::kBf16 && copies == Copies::kAll;
   return needs_copy(policy) || saves_a_cast ? 2 : 0;
+}
+
+bool backward_reads_masters(const LinearPolicy& policy) {
+  return policy.weights != NumberType::kBf16 && !copies_codes(policy);
 }
 
 void allocate_backward_weight(Linear& linear, Copies copies) {
@@ -157,8 +181,7 @@ void fill_backward_weight(const Linear& linear, const at::Tensor& rounded, const
   const Engine& engine = linear.engine;
   const LinearPolicy& policy = linear.policy;
   const bool fp8 = policy.backward == BackwardMode::kFp8;
-  if (!fp8 && amax.defined() &&
-      (policy.backward == BackwardMode::kDequantized || policy.weight_tiles)) {
+  if (copies_codes(policy)) {
     copy.flatten(0, -2).copy_(dequantize_weight(policy, codes, amax_by_row(amax, rounded)));
     return;
   }
@@ -200,7 +223,7 @@ LinearGradients linear_backward(const Linear& linear, const LinearBackwardInput&
                         : mode == BackwardMode::kNvfp4 ? nvfp4_backward
                                                        : bf16_backward;
   if (input.wants_input && !linear.backward_weight.defined() && needs_copy(linear.policy)) {
-    return backward(with_copy(linear, plain_weight(linear, input.masters)), input);
+    return backward(with_copy(linear, input.masters), input);
   }
   return backward(linear, input);
 }

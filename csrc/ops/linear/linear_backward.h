@@ -9,6 +9,9 @@ namespace minite {
 // The bytes that a layer's copy for the backward pass takes for each element. 0 if it keeps none.
 int64_t backward_copy_width(const LinearPolicy& policy, Copies copies);
 
+// Whether a layer without a copy needs its masters' values, beside its packed weight.
+bool backward_reads_masters(const LinearPolicy& policy);
+
 // The weight as the layer's backward mode needs it. `rounded` is the BF16 weight; `codes` and
 // `amax` are its quantised form, if it has one.
 void allocate_backward_weight(Linear& linear, Copies copies);

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from minite._native import classes
-from minite._native.recipes import Entries, Policy
+from minite._native.recipes import Entries, Policy, backward_reads_masters
 
 Shapes = dict[str, list[int]]
 
@@ -50,6 +50,11 @@ class Slot(NamedTuple):
     @property
     def is_quantised(self) -> bool:
         return self.policy.get("weights") in ("nvfp4", "fp8")
+
+    @property
+    def backward_reads_masters(self) -> bool:
+        """In a sharded model. Otherwise the store is all that its backward pass needs."""
+        return self.is_quantised and backward_reads_masters(self.policy)
 
 
 class StoredCodes(NamedTuple):

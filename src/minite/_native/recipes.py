@@ -27,6 +27,10 @@ def policy_for(recipe: Entries, layer_name: str) -> Policy:
     return ops.policy(recipe, layer_name)
 
 
+def backward_reads_masters(policy: Policy) -> bool:
+    return ops.backward_reads_masters(policy)
+
+
 def name_matches(pattern: str, name: str) -> bool:
     return ops.name_matches(pattern, name)
 

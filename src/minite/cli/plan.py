@@ -14,6 +14,7 @@ def print_plan(
     import torch
 
     from minite.training.config import TrainConfig
+    from minite.training.fitting import describe_shortfall, ways_to_fit
     from minite.training.memory_plan import GIB, PROMPT_TOKENS, make_plan, read_sizes
 
     if memory_gib is None:
@@ -24,13 +25,14 @@ def print_plan(
         raise InputError(f"--memory must be a positive number of GiB, got {memory_gib}")
     config = TrainConfig.from_words([*words, "data.path=unread"])
     model = read_sizes(config.model.path)
-    plan = make_plan(
-        config, model, memory_gib * GIB, gpus, prompt_tokens=prompt_tokens or PROMPT_TOKENS
-    )
-    shortfall = plan.shortfall(memory_gib * GIB)
+    memory = memory_gib * GIB
+    job = config, model, memory, gpus, None, prompt_tokens or PROMPT_TOKENS
+    plan = make_plan(*job)
+    ways = ways_to_fit(*job) if plan.needed > memory else {}
+    shortfall = describe_shortfall(plan.needed, memory, ways) if plan.needed > memory else ""
     totals = {"update_peak": plan.update_peak, "needed": plan.needed}
     if as_json:
-        print_json(asdict(plan) | totals | {"fits": not shortfall})
+        print_json(asdict(plan) | totals | {"fits": not shortfall, "would_fit": ways})
         return not shortfall
 
     def show(title: str, sizes: dict[str, int]) -> None:

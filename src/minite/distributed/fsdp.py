@@ -16,20 +16,24 @@ from minite.distributed.ranks import Ranks
 _PRECISION = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
 
-def shard(root: nn.Module, layers: Sequence[nn.Module], ranks: Ranks, gather: "AllGather") -> None:
+def shard(
+    root: nn.Module,
+    layers: Sequence[nn.Module],
+    ranks: Ranks,
+    gather: "AllGather",
+    reduce: "ReduceScatter",
+) -> None:
     """Each layer is a group of FSDP2, and the rest of `root` another. Gradients are summed."""
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     modules: list[Any] = [*layers, root]
     for module in modules:
-        # The embeddings and the head are whole in the store: nothing gathers them again.
-        fully_shard(
-            module, mesh=mesh, mp_policy=_PRECISION, reshard_after_forward=module is not root
-        )
+        fully_shard(module, mesh=mesh, mp_policy=_PRECISION, reshard_after_forward=True)
         module.set_custom_all_gather(gather)
-        module.set_custom_reduce_scatter(_ReduceScatter(ranks))
+        module.set_custom_reduce_scatter(reduce)
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         module.register_forward_pre_hook(_keep_fp32_gradients)
+    modules[-1].set_unshard_in_backward(False)  # The embeddings and the head are in the store.
 
 
 def _keep_fp32_gradients(module: nn.Module, _: Any) -> None:
@@ -68,7 +72,13 @@ class AllGather(_Collective):
         return dist.all_gather_into_tensor(output_tensor, input_tensor, **options)
 
 
-class _ReduceScatter(_Collective):
+class ReduceScatter(_Collective):
+    dtype = torch.float32
+    """Of what travels. The policy stays FP32, so that each rank adds its own passes in that."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return super().allocate(size, dtype=self.dtype, device=device)
+
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
         self._traffic["fsdp_reduce"] += input_tensor.nbytes
         return dist.reduce_scatter_tensor(output_tensor, input_tensor, **options)

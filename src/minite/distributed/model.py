@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from minite._native.model import ScoringPass
-from minite.distributed.fsdp import AllGather, shard
+from minite.distributed.fsdp import AllGather, ReduceScatter, shard
 from minite.distributed.ranks import Ranks
 from minite.distributed.shards import local, own_rows
 from minite.distributed.sync import sync_block
@@ -45,7 +45,7 @@ class ShardedModel(Model):
         if lora:
             raise InputError("a model with adapters is not sharded: use minite.Model on each rank")
         super().__init__(config, recipe, device, masters)
-        self._gather = AllGather(self.ranks)
+        self._gather, self._reduce = AllGather(self.ranks), ReduceScatter(self.ranks)
 
     def with_recipe(self, recipe: RecipeLike) -> Model:
         """For sampling and scoring: gradients flow through this model alone."""
@@ -63,6 +63,10 @@ class ShardedModel(Model):
             for _ in self._whole_masters(dtype):
                 pass
 
+    def reduce_in(self, dtype: torch.dtype) -> None:
+        """The type in which the ranks sum their gradients. The shards of the sum are FP32."""
+        self._reduce.dtype = dtype
+
     def expect_more_passes(self, more: bool) -> None:
         """Ranks that all have room for the whole model sum gradients in the last pass alone."""
         root: Any = self
@@ -76,6 +80,8 @@ class ShardedModel(Model):
         run = partial(super().forward, *args, **kwargs)
         if not torch.is_grad_enabled():
             return run()
+        for layer, block in zip(self.model.layers, self.packed().blocks[1:-1], strict=True):
+            layer.set_unshard_in_backward(any(slot.backward_reads_masters for slot in block))
         with self._gather.skipped():
             return super().__call__(run)
 
@@ -100,7 +106,7 @@ class ShardedModel(Model):
         """Shards empty parameters first, so that no more than one is ever whole."""
         shapes = self._shapes()
         self._adopt({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
-        shard(self, self.model.layers, self.ranks, self._gather)
+        shard(self, self.model.layers, self.ranks, self._gather, self._reduce)
         self.to_empty(device=self.ranks.device)
         for (name, shape), master in zip(shapes.items(), fetch(self, list(shapes)), strict=True):
             local(master).copy_(make(name, shape)[own_rows(shape[0], self.ranks)])

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from minite.distributed.ranks import Ranks
-from minite.distributed.shards import Shard, even_borders
+from minite.distributed.shards import Shard, even_borders, own_rows
 from minite.model import Model
 from minite.model.files import is_adapter, write_config
 from minite.model.lora_files import SavedAdapter
 from minite.model.rounding import read_tables, write_tables
 from minite.optim import ClippedAdamW
+from minite.quant import moments
 from minite.quant.staleness import is_sharded
 from minite.runs.checkpoints import WEIGHT, Saved, Tensors, save_checkpoint
 
@@ -57,6 +58,22 @@ def moments_of(model: Model, optimizer: ClippedAdamW, ranks: Ranks) -> Tensors:
         if parameter.requires_grad
         for kind, moment in optimizer.moments(parameter).items()
     }
+
+
+def load_moments(saved: Saved, model: Model, optimizer: ClippedAdamW, ranks: Ranks) -> None:
+    """Converts those that were saved under another `optim.moments`."""
+    own, names = moments_of(model, optimizer, ranks), set(saved.names)
+    for name, parameter in model.named_parameters():
+        keys = {kind: f"{kind}/{name}" for kind in moments.KINDS}
+        wanted = {key: own[key] for key in keys.values() if key in own}
+        found = {kind: key for kind, key in keys.items() if key in names}
+        if not found or wanted.keys() <= names:
+            saved.load_into(wanted, ranks)
+            continue
+        rows = own_rows(len(parameter), ranks) if is_sharded(parameter) else slice(None)
+        stored = {kind: saved.read(key)[rows] for kind, key in found.items()}
+        values = moments.read(stored, parameter.device)
+        moments.write(optimizer.moments(parameter), values, optimizer.num_updates)
 
 
 def _masters(model: Model) -> Tensors:

@@ -70,6 +70,9 @@ class Learner:
         self.device: torch.device = next(model.parameters()).device
         self.ranks = ranks or Ranks(self.device)
         self.optimizer = ClippedAdamW(model.parameters(), optim or OptimOptions(), self.ranks)
+        if hasattr(model, "reduce_in"):  # It is sharded.
+            in_bf16 = self.optimizer.options.reduce == "bf16"
+            model.reduce_in(torch.bfloat16 if in_bf16 else torch.float32)
         self.gaps: dict[Rollout, Tensor] = {}
         """Each token's learner minus sampler log-prob, as the latest `update` measured it."""
         if supervised and (kl_weight or teacher is not None or loss not in (None, LossOptions())):

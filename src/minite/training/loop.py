@@ -14,7 +14,10 @@ from minite.training.run import Run, open_run
 from minite.training.signals import Stopped, StopSignals
 
 _TO_FIT_ROLLOUT = "Lower rollout.cache_tokens or rollout.max_batch, or set recipe.kv_cache=fp8."
-_TO_FIT_UPDATE = "Lower micro_batch_tokens, or set model.recompute=true or optim.offload=true."
+_TO_FIT_UPDATE = (
+    "Lower micro_batch_tokens, or set model.recompute=true, optim.offload=true or "
+    "optim.moments=int8."
+)
 
 
 def train(config: TrainConfig) -> dict[str, Any]:

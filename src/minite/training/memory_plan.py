@@ -4,10 +4,11 @@ import math
 import os
 from dataclasses import dataclass, field, replace
 
-from minite._native.model import Slot
+from minite._native.model import Shapes, Slot
 from minite.model import LoraOptions, ModelConfig, files
 from minite.model.shapes import SHAPES
-from minite.model.store import ample_memory, factor_shapes, num_parameters, plan
+from minite.model.store import ample_memory, factor_shapes, num_parameters, plan, shapes_of
+from minite.quant import moments
 from minite.quant.recipe import Recipe
 from minite.runs.sources import local_model
 from minite.training.config import TrainConfig
@@ -45,16 +46,6 @@ class Plan:
         peak = max(self.update_peak, sum(self.resident.values()) + self.least_cache)
         return round(peak * (1 + _RESERVE_SHARE)) + _RESERVE_BYTES
 
-    def shortfall(self, memory: float) -> str:
-        """Empty if the run fits a device of `memory` bytes, and otherwise what to tell the user."""
-        if self.needed <= memory:
-            return ""
-        return (
-            f"each rank needs about {self.needed / GIB:.1f} GiB, but has {memory / GIB:.1f}. "
-            "Set model.recompute=true or optim.offload=true, lower micro_batch_tokens, or use more "
-            "GPUs."
-        )
-
 
 def make_plan(
     config: TrainConfig,
@@ -82,7 +73,7 @@ def make_plan(
     reference = _frozen_bytes(model, config.reference_recipe()) if config.kl_weight else 0
     resident = {
         "masters": 4 * total / ranks,
-        "optimizer": 0 if config.optim.offload else 8 * total / ranks,
+        "optimizer": _moment_bytes(config, shapes_of(slots[0])) / ranks,
         "packed_store": sum(map(sum, stores)) + reference,
         "backward_copies": sum(slot.copy_bytes for each in slots for slot in each),
     }
@@ -96,20 +87,27 @@ def make_plan(
     step_tokens = math.ceil(tokens / config.updates_per_rollout)
     batch_tokens = max(min(config.micro_batch_tokens, step_tokens), longest)
     sums_once = memory >= ample_memory(model, 1)
+    gathered = [
+        size if any(slot.backward_reads_masters for slot in block) else 0
+        for size, block in zip(layers, plans[0][1:-1], strict=True)
+    ]
+    width = 2 if config.optim.reduce == "bf16" else 4
+    # Two layers' buffers for the sum, and a layer's gradient in FP32. Its weights are there in
+    # BF16, decoded from the store or gathered, and then so are two buffers for gathering.
+    layer_buffers = (2 * width + 4 + 2) * max(layers) + 4 * max(gathered)
     update = {
         "gradients": 4 * total / (1 if sums_once else ranks),
         "activations": _activation_bytes(model, batch_tokens, config.model.recompute, is_ample),
-        # Whole parameters in BF16 and whole gradients in FP32: the embeddings' and the head's
-        # throughout, and two layers' with the buffers of their collectives.
-        "fsdp_buffers": 6 * ends + 18 * max(layers) if sharded else 0,
+        # The gradients of the embeddings and the head stay whole until a pass ends.
+        "fsdp_buffers": 4 * ends + layer_buffers if sharded else 0,
     }
-    passes = config.updates_per_rollout * math.ceil(step_tokens / batch_tokens)
+    passes = config.updates_per_rollout * _passes_of_an_update(config, ranks, prompt_tokens)
     syncs = stores + stores[:1] * (config.updates_per_rollout - 1)
     traffic = {
         "sync_packed": sum(packed for packed, _ in syncs),
         "sync_bf16": sum(plain for _, plain in syncs),
-        "fsdp_gather": passes * 2 * (total - ends),
-        "fsdp_reduce": (config.updates_per_rollout if sums_once else passes) * 4 * total,
+        "fsdp_gather": passes * 2 * sum(gathered),
+        "fsdp_reduce": (config.updates_per_rollout if sums_once else passes) * width * total,
     }
     per_token = 2 * model.num_layers * model.num_kv_heads * model.head_dim
     per_token = round(per_token * _VALUE_BYTES[sampler_recipe.kv_cache])
@@ -138,7 +136,7 @@ def _with_adapters(full: Plan, config: TrainConfig, model: ModelConfig, ranks: i
     plans = [plan(model, each, lora=config.lora) for each in recipes]
     resident = full.resident | {
         "masters": masters,
-        "optimizer": 0 if config.optim.offload else 2 * masters,
+        "optimizer": _moment_bytes(config, factor_shapes(model, config.lora)),
         "backward_copies": sum(s.copy_bytes for each in plans for block in each for s in block),
     }
     return replace(
@@ -147,6 +145,20 @@ def _with_adapters(full: Plan, config: TrainConfig, model: ModelConfig, ranks: i
         update=full.update | {"gradients": masters},
         traffic={"adapter_reduce": config.updates_per_rollout * masters} if ranks > 1 else {},
     )
+
+
+def _passes_of_an_update(config: TrainConfig, ranks: int, prompt_tokens: int) -> int:
+    """Ranks are dealt whole answers, in pieces of a quarter of a pass that each have the prompt."""
+    options, limit = config.rollout, config.micro_batch_tokens
+    in_a_piece = min(max((limit // 4 - prompt_tokens) // options.max_new_tokens, 1), options.n)
+    in_a_pass = max(limit // (options.max_new_tokens + prompt_tokens / in_a_piece), 1)
+    return math.ceil(options.prompts * options.n / (config.updates_per_rollout * ranks * in_a_pass))
+
+
+def _moment_bytes(config: TrainConfig, shapes: Shapes) -> int:
+    in_bytes = config.optim.moments == "int8"
+    sizes = (moments.num_bytes(shape, in_bytes) for shape in shapes.values())
+    return 0 if config.optim.offload else sum(sizes)
 
 
 def _frozen_bytes(model: ModelConfig, recipe: Recipe) -> float:

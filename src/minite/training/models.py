@@ -16,6 +16,7 @@ from minite.support.clock import timed
 from minite.support.errors import InputError
 from minite.training.codes import CodeWatch
 from minite.training.config import TrainConfig
+from minite.training.fitting import describe_shortfall, ways_to_fit
 from minite.training.memory_plan import make_plan
 from minite.training.teacher import load_teacher
 
@@ -105,5 +106,7 @@ def _warn_if_too_large(config: TrainConfig, path: str | Path, ranks: Ranks) -> N
     if not ranks.leads:
         return
     sizes = files.read_config(files.find_folder(path, weights=False))
-    if shortfall := make_plan(config, sizes, memory, ranks.size, ranks.joined).shortfall(memory):
+    job = config, sizes, memory, ranks.size, ranks.joined
+    if (needed := make_plan(*job).needed) > memory:
+        shortfall = describe_shortfall(needed, memory, ways_to_fit(*job))
         print(f"warning: {shortfall}", file=sys.stderr)

@@ -9,7 +9,7 @@ from minite.optim import ClippedAdamW
 from minite.runs.checkpoints import Saved, find_checkpoints
 from minite.runs.folder import RunFolder
 from minite.runs.holds import discard_unless_held
-from minite.runs.model_state import load_model_state, moments_of, save_model_state
+from minite.runs.model_state import load_model_state, load_moments, moments_of, save_model_state
 from minite.runs.shared_folder import replacing_together
 from minite.support.atomic import replacing
 from minite.training.config import TrainConfig
@@ -41,7 +41,8 @@ class Saver:
         values, policy = saved.values, self.models.policy
         self.progress.step, self.progress.position = values["step"], values["position"]
         self.optimizer.num_updates = values["updates"]
-        load_model_state(saved, policy, moments_of(policy, self.optimizer, self.ranks), self.ranks)
+        load_model_state(saved, policy, {}, self.ranks)
+        load_moments(saved, policy, self.optimizer, self.ranks)
         self.models.restore_scales(values.get("input_amax", {}))
         self.models.sync()
 
