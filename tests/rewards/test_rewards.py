@@ -50,6 +50,22 @@ def test_math_prints_nothing(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_answers_begun_in_any_order_get_their_own_scores(math_reward):
+    given = answers(r"\boxed{2}", r"\boxed{3}", r"\boxed{4/2}", r"\boxed{5}")
+    for early in (given[3:], [], given[:1], answers("one that is never asked for")):
+        math_reward.begin(early)
+    assert math_reward(given) == [1, 0, 1, 0]
+
+
+def test_a_function_of_all_answers_is_not_begun_on_some(reward_file):
+    given = answers("a", "b", "c")
+    with Reward(
+        reward_file("def f(completions): return [1 / (len(completions) - 1)] * 3")
+    ) as reward:
+        reward.begin(given[:1])
+        assert reward(given) == [0.5] * 3
+
+
 def test_math_stops_a_check_that_hangs_also_off_the_main_thread(math_reward):
     hard = [r"\boxed{7^{7^{7^{7}}}}", r"\boxed{(10^{12})!}", "{" * 50_000]
     first_worker = math_reward._terms[0].pool._workers[0].process.pid

@@ -2,12 +2,15 @@
 
 import json
 import math
+import time
 from statistics import fmean
 
 import pytest
 
 from minite.data.examples import DataOptions, Example
 from minite.data.prompts import Prompts, load_tokenizer
+from minite.engine.engine import Engine
+from minite.rewards import Reward
 from minite.rewards.answers import read_answer
 from minite.rollout.stops import Stops
 from minite.training.learner import Learner
@@ -40,6 +43,39 @@ def f(completions, trainer_state, **kwargs):
     first, second = lines(tmp_path / "run/metrics.jsonl")
     assert (first["reward"], first["reward_unscored"], first["groups"]) == (10 / 6, 10, 3)
     assert (second["reward"], second["reward_unscored"], second["grad_norm"]) == (None, 16, 0)
+
+
+@pytest.mark.parametrize("episodes", [False, True])
+def test_groups_are_scored_while_others_are_sampled(train, tmp_path, monkeypatch, episodes):
+    """The sampler is held back until a reward has run, and the run is that without overlap."""
+    calls = tmp_path / "calls"
+    source = f"""
+class Game:
+    def reset(self, **row): pass
+    def respond(self, messages): return None
+def f(completions):
+    if len(set(completions)) > 1:  # Not the trial at the start.
+        print(len(completions), file=open({str(calls)!r}, "a"))
+    return [sorted(completions).index(text) * len(text) for text in completions]
+"""
+    settings = ["reward_workers=2", "rollout.max_batch=4", "log.samples=16", "steps=1"]
+    settings += [f"rollout.environment={tmp_path}/own.py:Game"] * episodes
+    step, begin, overlapped = Engine.step, Reward.begin, []
+
+    def begin_and_wait(reward, groups):
+        begin(reward, groups)
+        deadline = time.monotonic() + 60
+        while groups and not calls.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(Engine, "step", lambda own: overlapped.append(calls.exists()) or step(own))
+    monkeypatch.setattr(Reward, "begin", begin_and_wait)
+    assert train(source, *settings)[0] == 0
+    assert any(overlapped) and calls.read_text().split() == ["4"] * 4
+    monkeypatch.setattr(Reward, "begin", lambda *_: None)
+    assert train(source, *settings, f"out={tmp_path}/after")[0] == 0
+    for name in ("samples.jsonl", "model/model.safetensors"):
+        assert (tmp_path / "run" / name).read_bytes() == (tmp_path / "after" / name).read_bytes()
 
 
 def test_validation_gives_pass_at_n_and_saves_its_answers(train, tmp_path):

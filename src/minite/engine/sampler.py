@@ -69,6 +69,7 @@ class Sampler:
         ignore_eos: bool = False,
         keep_routes: bool = False,
         stop_sequences: Iterable[Iterable[int]] = (),
+        on_step: Callable[[list[tuple[int, Completion]]], object] | None = None,
     ) -> list[Completion]:
         """Returns `n` answers for each prompt, in order. Stale weights are synced first.
 
@@ -82,6 +83,8 @@ class Sampler:
             stop_tokens: end an answer, as the model's own do unless `ignore_eos` is set.
             keep_routes: record which experts each token went to.
             stop_sequences: lists of token ids, each of which ends an answer that ends in it.
+            on_step: called after each burst of decode steps, with the answers that have just ended
+                and their places in the result. It must not use this sampler.
         """
         prompts, n = list(prompts), _integer("n", n)
         places = range(len(prompts) * n)
@@ -106,7 +109,10 @@ class Sampler:
                 keep_routes=keep_routes,
             )
             while self._engine.busy:
-                done.update(self._engine.step())
+                ended = self._engine.step()
+                done.update(ended)
+                if on_step:
+                    on_step(ended)
         return [done[place] for place in places]
 
     def stage_decode(self, batch: int, context: int, steps: int) -> Callable[[], None]:

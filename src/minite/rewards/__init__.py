@@ -67,6 +67,15 @@ class Reward:
                 if self.fingerprint.setdefault(file, digest) != digest:
                     self.fingerprint[f"{file} of reward {place}"] = digest
 
+    def begin(self, groups: Sequence[Answer]) -> None:
+        """Starts on the answers of whole groups, which a later `score` must get as they are.
+
+        It does not wait, and the work goes on only as it is called again, with or without answers.
+        """
+        with self._lock:
+            for term in self._terms:
+                term.begin(groups)
+
     def score(self, answers: Sequence[Answer]) -> list[Score]:
         """Each answer's reward and its parts. The value is None if it could not be scored."""
         with self._lock:
@@ -133,16 +142,17 @@ class _Term:
         place = terms.index(self)
         return titles[place] + (f"_{place + 1}" if titles.count(titles[place]) > 1 else "")
 
+    def begin(self, groups: Sequence[Answer]) -> None:
+        """Only with the calls that `score` would make, so that no reward changes."""
+        if self._is_cut:
+            self.pool.begin(self._calls(groups))
+
     def score(self, answers: Sequence[Answer]) -> list[Score]:
-        traits = self.pool.traits
+        calls = self._calls(answers)
+        replies = self.pool.run(calls)
         if self.name == "math":
             # The limit is on CPU time, so an answer that passes it always would: it is wrong.
-            replies = self.pool.run([[answer] for answer in answers])
             return [reply[0] if reply else Score(0.0, timed_out=True) for reply in replies]
-        # A function that takes lists may compare across groups, so only `workers` cuts its list.
-        is_cut = not traits.is_async and (traits.is_per_answer or self._workers)
-        calls = _groups(answers) if is_cut or not answers else [list(answers)]
-        replies = self.pool.run(calls)
         late = [a for call, reply in zip(calls, replies, strict=True) if not reply for a in call]
         again = iter(self._retry(late) if late else ())
         return [
@@ -150,6 +160,18 @@ class _Term:
             for call, reply in zip(calls, replies, strict=True)
             for score in reply or itertools.islice(again, len(call))
         ]
+
+    @property
+    def _is_cut(self) -> bool:
+        """A function that takes lists may compare across groups, so only `workers` cuts them."""
+        traits = self.pool.traits
+        is_cut = not traits.is_async and (traits.is_per_answer or bool(self._workers))
+        return is_cut or self.name == "math"
+
+    def _calls(self, answers: Sequence[Answer]) -> list[list[Answer]]:
+        if self.name == "math":
+            return [[answer] for answer in answers]
+        return _groups(answers) if self._is_cut or not answers else [list(answers)]
 
     def _retry(self, answers: list[Answer]) -> list[Score]:
         """In the smallest calls that ask the function the same, so that a hang loses least."""

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -23,6 +23,8 @@ from minite.support.terminal import named
 LEAST_IMPORT_SECONDS = 30.0
 # A process costs more to start than a quick function takes for a whole step.
 _GROW_AFTER_SECONDS = 0.5
+
+_Key = tuple[int, ...]
 
 
 class Setup(NamedTuple):
@@ -52,7 +54,7 @@ class _Worker:
             )
         self.deadline: float | None = None
         """None while it is idle."""
-        self.call: int | None = None
+        self.call: _Key | None = None
         """None while it loads."""
 
     def send(self, request: Any, seconds: float) -> None:
@@ -77,6 +79,9 @@ class Pool:
         self._import_seconds = max(setup.seconds, LEAST_IMPORT_SECONDS)
         self._workers: list[_Worker] = []
         self._traits: Traits | None = None
+        self._calls: dict[_Key, list[Answer]] = {}
+        self._waiting: deque[_Key] = deque()
+        self._replies: dict[_Key, list[Score] | None] = {}
         self.run([])
 
     @property
@@ -84,38 +89,62 @@ class Pool:
         assert self._traits is not None
         return self._traits
 
+    def begin(self, calls: Sequence[list[Answer]]) -> None:
+        """Gets on with these and earlier calls, without waiting. `run` takes up their replies."""
+        self._queue(calls)
+        if len(self._replies) < len(self._calls):
+            with self._closing_on_failure():
+                self._hand_out(least_workers=1)
+                self._replies |= self._collect(until=0)
+                self._hand_out(least_workers=1)
+
     def run(self, calls: Sequence[list[Answer]]) -> list[list[Score] | None]:
         """Each call's scores, or None if it ran into a limit."""
-        waiting = deque(range(len(calls)))
-        replies: dict[int, list[Score] | None] = {}
+        self._queue(calls)
         grow_at = time.monotonic() + _GROW_AFTER_SECONDS
-        try:
-            while self._traits is None or len(replies) < len(calls):
-                for worker in self._workers:
-                    if worker.deadline is None and waiting:
-                        worker.call = waiting.popleft()
-                        seconds = math.inf if self._is_math else self._setup.seconds
-                        worker.send(calls[worker.call], seconds)
+        with self._closing_on_failure():
+            while (left := len(self._calls) - len(self._replies)) or self._traits is None:
                 may_grow = time.monotonic() >= grow_at
-                wanted = min(self._size, len(calls) - len(replies)) if may_grow else 0
-                while len(self._workers) < max(1, wanted):
-                    self._start_worker()
-                replies |= self._collect(math.inf if may_grow else grow_at)
+                self._hand_out(max(1, min(self._size, left) * may_grow))
+                self._replies |= self._collect(math.inf if may_grow else grow_at)
+        replies, self._calls, self._replies = self._replies, {}, {}
+        return [replies[_key(call)] for call in calls]
+
+    def close(self) -> None:
+        self._calls, self._replies = {}, {}
+        self._waiting.clear()
+        while self._workers:
+            self._workers.pop().kill()
+
+    @contextlib.contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:  # A reply that is still to come would answer the next request.
             self.close()
             raise
-        return [replies[index] for index in range(len(calls))]
 
-    def close(self) -> None:
-        while self._workers:
-            self._workers.pop().kill()
+    def _queue(self, calls: Sequence[list[Answer]]) -> None:
+        for call in calls:
+            if (key := _key(call)) not in self._calls:
+                self._calls[key] = call
+                self._waiting.append(key)
+
+    def _hand_out(self, least_workers: int) -> None:
+        for worker in self._workers:
+            if worker.deadline is None and self._waiting:
+                worker.call = self._waiting.popleft()
+                seconds = math.inf if self._is_math else self._setup.seconds
+                worker.send(self._calls[worker.call], seconds)
+        while len(self._workers) < least_workers:
+            self._start_worker()
 
     def _start_worker(self) -> None:
         self._workers.append(_Worker(self._folder))
         seconds = math.inf if self._is_math else self._import_seconds
         self._workers[-1].send(([*sys.path, self._folder], self._setup), seconds)
 
-    def _collect(self, until: float) -> dict[int, list[Score] | None]:
+    def _collect(self, until: float) -> dict[_Key, list[Score] | None]:
         """Waits for the next reply or deadline, and returns the calls that have ended."""
         deadlines = {w: w.deadline for w in self._workers if w.deadline is not None}
         seconds = min(until, *deadlines.values()) - time.monotonic()
@@ -164,3 +193,8 @@ class Pool:
                 "would score by other rules than the first. Start the command again."
             )
         self._traits = traits
+
+
+def _key(call: list[Answer]) -> _Key:
+    """The same for the very same answers. Their ids last while the pool holds the call."""
+    return tuple(map(id, call))

@@ -1,7 +1,7 @@
 """Plays episodes: each alternates between the engine and its environment, at its own pace."""
 
 import hashlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +74,11 @@ class Episodes:
         """The lane of each request in the engine."""
         self._ended: dict[int, Trajectory] = {}
 
-    def play(self) -> list[Trajectory]:
+    def play(
+        self, on_step: Callable[[dict[int, Trajectory]], object] = lambda _: None
+    ) -> list[Trajectory]:
+        """`on_step` gets the episodes that have ended since its last call, by their places."""
+        played: dict[int, Trajectory] = {}
         try:
             for index in range(min(self._count, MAX_LANES)):
                 self._begin(index)
@@ -83,11 +87,14 @@ class Episodes:
                     self._resume(lane, outcome)
                 for request_id, done in self._engine.step() if self._sampling else ():
                     self._resume(self._sampling.pop(request_id), done)
+                ended, self._ended = self._ended, {}
+                played |= ended
+                on_step(ended)
         except BaseException:
             self._lanes.close()
             self._engine.clear()
             raise
-        return [self._ended[index] for index in range(self._count)]
+        return [played[index] for index in range(self._count)]
 
     def _begin(self, index: int) -> None:
         lane = index % MAX_LANES

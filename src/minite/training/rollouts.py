@@ -1,5 +1,6 @@
 """Samples answers to prompts, scores them and gives them advantages."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
@@ -12,7 +13,7 @@ from minite.data.prompts import Prompts
 from minite.distributed.ranks import Ranks
 from minite.engine.sampler import Sampler
 from minite.objective import group_advantages
-from minite.rewards import Reward
+from minite.rewards import Answer, Reward
 from minite.rewards.scores import answer_record, pass_at_n, summarise, summarise_answers
 from minite.rollout.batches import Rollout
 from minite.rollout.environments import Environment
@@ -119,14 +120,28 @@ class Collector:
         metrics: dict[str, float],
         **sampling: Any,
     ) -> list[Trajectory]:
+        n = sampling["n"]
+        answers: dict[int, Answer] = {}
+        num_ended: Counter[int] = Counter()
+
+        def begin_scoring(ended: dict[int, Trajectory]) -> None:
+            whole: list[Answer] = []
+            for place, one in ended.items():
+                answers[place], group = one.answer._replace(step=self._step), place // n
+                num_ended[group] += 1
+                if num_ended[group] == n:
+                    whole += (answers[group * n + i] for i in range(n))
+            self._reward.begin(whole)
+
         with timed(metrics, "rollout", self._device):
             examples = [prompts.examples[index] for index in self._ranks.share(indices)]
             draws = Draws(
                 max_new_tokens=self._options.max_new_tokens, seed=self._config.seed, **sampling
             )
-            drawn = self._actor.sample(prompts, examples, self._ranks.share(request_ids), draws)
+            own_ids = self._ranks.share(request_ids)
+            drawn = self._actor.sample(prompts, examples, own_ids, draws, begin_scoring)
         with timed(metrics, "reward", self._device):
-            scores = self._reward.score([one.answer._replace(step=self._step) for one in drawn])
+            scores = self._reward.score([answers[place] for place in range(len(drawn))])
         return self._ranks.join(
             [replace(one, score=score) for one, score in zip(drawn, scores, strict=True)]
         )
