@@ -1,11 +1,16 @@
 """`minite bench` and `minite profile`. No test here depends on how long anything takes."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
 
 import pytest
 from typer.testing import CliRunner
 
-from minite.bench import gemm, suites
+from minite.bench import gemm, suites, workloads
 from minite.bench.rows import compare
 from minite.bench.trace import TraceReader, summarize
 from minite.cli import app
@@ -73,6 +78,63 @@ def test_each_benchmark_gives_ratios(device, request_):
         assert row["speedup"] == pytest.approx(row["baseline"] / row["ours"])
         assert row["ours_details"].get("error", 0) < 0.2
         assert row["ours_details"].get("gap_max_abs", 0) == 0
+
+
+@pytest.fixture
+def workload(tmp_path):
+    (tmp_path / "own.json").write_text('{"prompt_tokens": 5, "lengths": [[2, 40], [3, 1]]}')
+    return tmp_path / "own.json"
+
+
+def test_a_workload_meets_bf16_and_fp8_with_equal_and_unequal_caches(device, workload):
+    status, result = run(device, "bench", f"step:{workload}", "--repeats", "1")
+    rows = result["rows"]
+    assert status == 0 and {row["ours_details"]["gap_max_abs"] for row in rows} == {0}
+    assert [row["baseline_name"].replace("vendor", "bf16") for row in rows] == [
+        *("bf16", "bf16,kv_cache=fp8", "fp8,backward=fp8", "fp8,kv_cache=fp8,backward=fp8"),
+        *("bf16", "fp8"),
+    ]
+
+
+def test_the_long_tail_is_the_one_that_the_manual_describes():
+    assert suites.select("step", on_gpu=True)[0].name == "step:long-tail"
+    lengths = workloads.find("long-tail").lengths
+    assert (len(lengths), sum(lengths), max(lengths)) == (128, 335_398, 8192)
+    assert max(lengths) > 3 * median(lengths)
+
+
+@pytest.mark.parametrize("lengths", ["[]", "[[]]", "[[1], [2, 3]]", "[[0]]", "[[1.5]]", "[3]", "["])
+def test_a_bad_workload_is_refused(workload, lengths):
+    workload.write_text(f'{{"prompt_tokens": 5, "lengths": {lengths}}}')
+    with pytest.raises(InputError, match="must be JSON such as"):
+        suites.select(f"step:{workload}", on_gpu=False)
+    with pytest.raises(InputError, match="cannot read the workload"):
+        suites.select(f"step:{workload}.json", on_gpu=False)
+
+
+STAND_IN = """
+import json, sys
+from types import SimpleNamespace as Record
+SamplingParams = Record
+__version__ = "stand-in"
+class LLM:
+    def __init__(self, folder, **options):
+        assert json.load(open(folder + "/config.json"))["architectures"] == ["Qwen3ForCausalLM"]
+        assert not {"torch", "minite.support.build"} & sys.modules.keys()
+    def reset_prefix_cache(self): pass
+    def generate(self, prompts, limits, **_):
+        print([(len(p["prompt_token_ids"]), one.max_tokens) for p, one in zip(prompts, limits)])
+        return [Record(outputs=[Record(token_ids=[0] * one.max_tokens)]) for one in limits]
+"""
+
+
+def test_the_vllm_script_finds_the_package_of_its_own_name(workload, tmp_path):
+    (tmp_path / "vllm.py").write_text(STAND_IN)
+    script = Path(__file__).parents[2] / "benchmarks/vllm.py"
+    command = [sys.executable, script, workload, "--repeats", "1"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    _, asked, result = output.decode().splitlines()
+    assert asked == "[(5, 2), (5, 40), (5, 3), (5, 1)]" and json.loads(result)["vllm"] == "stand-in"
 
 
 def test_gemm_rows_follow_the_recipes_activation_scale(device):

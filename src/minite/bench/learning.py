@@ -1,18 +1,17 @@
 """`minite bench learner`, `step` and `triage`."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from minite.bench import outside
+from minite.bench import outside, workloads
 from minite.bench.rows import Row, compare
 from minite.bench.sampling import SPARE_CACHE_TOKENS
 from minite.bench.workbench import BF16_ENGINES, Workbench
+from minite.bench.workloads import Workload
 from minite.engine.sampler import Sampler
 from minite.model import Model
 from minite.objective import LossOptions
@@ -21,7 +20,7 @@ from minite.quant.recipe import Recipe
 from minite.rollout.batches import Rollout
 from minite.support.clock import seconds_for, timed
 from minite.support.errors import InputError
-from minite.support.race import Trial, race
+from minite.support.race import Side, Trial, race
 from minite.training.balance import count_tokens
 from minite.training.learner import Learner
 
@@ -29,6 +28,8 @@ FP8_BACKWARD = "nvfp4,backward=fp8"
 FASTEST = "nvfp4,kv_cache=fp8,backward=fp8"
 
 _COSINE_TOKENS = 2048
+# A larger step takes what cache the free memory allows, as a run does.
+_MOST_FIXED_CACHE_TOKENS = 1 << 17
 
 
 def update(bench: Workbench, batch: int, length: int) -> Iterator[Row]:
@@ -70,27 +71,19 @@ def update(bench: Workbench, batch: int, length: int) -> Iterator[Row]:
     return bench.contest(case, trial, recipes, baselines, transformers_trial, backward=True)
 
 
-@dataclass
 class Step:
-    """Rollout, update and sync, on answers of seeded lengths with non-zero advantages."""
+    """Rollout, update and sync, on answers of given lengths with non-zero advantages."""
 
-    bench: Workbench
-    prompts: int
-    answers: int
-    prompt_length: int
-    shortest: int
-    longest: int
-
-    def __post_init__(self) -> None:
-        if self.shortest > self.longest:
+    def __init__(self, bench: Workbench, workload: Workload) -> None:
+        self.bench, self.name, self.lengths = bench, workload.name, workload.lengths
+        self.answers = len(workload.groups[0])
+        if (longest := workload.prompt_tokens + max(self.lengths)) > bench.config.max_positions:
             raise InputError(
-                f"answers cannot be from {self.shortest} to {self.longest} tokens long"
+                f"{self.name} has a sequence of {longest} tokens, but the model has "
+                f"{bench.config.max_positions} positions: choose another workload or model"
             )
-        draws = random.Random(0)
-        count = self.prompts * self.answers
-        self.lengths = [draws.randint(self.shortest, self.longest) for _ in range(count)]
-        self.prompt_tokens = self.bench.random_tokens(self.prompts, self.prompt_length)
-        self.optimizer = make_optimizer(self.bench)
+        self.prompt_tokens = bench.random_tokens(len(workload.groups), workload.prompt_tokens)
+        self.optimizer = make_optimizer(bench)
 
     def prepare(self, recipe: str) -> Callable[[bool], dict[str, float]]:
         """A function that runs the step and returns its metrics. Given True, it warms up instead,
@@ -98,8 +91,9 @@ class Step:
         model = self.bench.model(recipe)
         learner = make_learner(self.bench, model, self.optimizer)
         own_tokens = sum(length + SPARE_CACHE_TOKENS for length in self.lengths)
-        all_tokens = self.prompts * self.prompt_length + own_tokens
-        sampler = Sampler(model, cache_tokens=None if self.bench.memory_gib else all_tokens)
+        all_tokens = sum(map(len, self.prompt_tokens)) + own_tokens
+        may_not_fit = self.bench.memory_gib or all_tokens > _MOST_FIXED_CACHE_TOKENS
+        sampler = Sampler(model, cache_tokens=None if may_not_fit else all_tokens)
 
         def run(warm_up: bool) -> dict[str, float]:
             lengths = [1 + length // 32 for length in self.lengths] if warm_up else self.lengths
@@ -117,13 +111,10 @@ class Step:
 
         return run
 
-
-def step(bench: Workbench, *sizes: int) -> Iterator[Row]:
-    work = Step(bench, *sizes)
-
-    def trial(recipe: str) -> Trial:
+    def trial(self, recipe: str) -> Trial:
+        bench = self.bench
         bench.tidy()  # On an 80 GB card a step has no room for what the last one left.
-        run = work.prepare(recipe)
+        run = self.prepare(recipe)
         run(True)
         bench.reset_peak_memory()
         metrics: dict[str, float] = {}
@@ -134,16 +125,47 @@ def step(bench: Workbench, *sizes: int) -> Iterator[Row]:
         }
         return Trial(seconds, details | bench.peak_memory())
 
+
+def step(bench: Workbench, *sizes: int) -> Iterator[Row]:
+    work = Step(bench, workloads.uniform(*sizes))
     recipes = [FASTEST, "nvfp4"] if bench.on_gpu else ["nvfp4"]
-    return bench.contest("step {}x{}x{}+{}-{}".format(*sizes), trial, recipes)
+    return bench.contest(f"step {work.name}", work.trial, recipes)
+
+
+def workload_step(bench: Workbench, name: str) -> Iterator[Row]:
+    """Each recipe meets the fastest BF16 and `fp8`: as they come, and with its own cache type."""
+    work = Step(bench, workloads.find(name))
+    chosen = [one for one in (*BF16_ENGINES, "fp8") if one in bench.baselines]
+    chosen = chosen or [*BF16_ENGINES, "fp8"]
+
+    def rivals(text: str) -> list[tuple[str, ...]]:
+        """Groups, of each of which the fastest counts. `fp8` gets an FP8 backward pass too."""
+        recipe = Recipe.resolve(text)
+        cache = f",kv_cache={recipe.kv_cache}" * (recipe.kv_cache != "bf16")
+        backward = ",backward=fp8" * (recipe.backward == "fp8")
+        groups = [tuple(one + end for one in chosen if one != "fp8") for end in ("", cache)]
+        groups += [(f"fp8{end}{backward}",) for end in ("", cache) if "fp8" in chosen]
+        return list(dict.fromkeys(filter(None, groups)))
+
+    def side(label: str) -> Side:
+        base, comma, fields = label.partition(",")
+        return partial(work.trial, BF16_ENGINES.get(base, base) + comma + fields)
+
+    ours = {recipe: partial(work.trial, recipe) for recipe in bench.recipes or [FASTEST, "nvfp4"]}
+    groups = list(dict.fromkeys(group for recipe in ours for group in rivals(recipe)))
+    sides = [{label: side(label) for label in group} for group in groups]
+    timings, fastest = race(ours, sides, bench.repeats)
+    for timing in timings:
+        own = [fastest[groups.index(group)] for group in rivals(timing.name)]
+        yield from compare(f"step {work.name}", [timing], own)
 
 
 def triage(bench: Workbench, *sizes: int) -> Iterator[Row]:
     """One update with `triage` against one with `tis`, when the sampler has a gap."""
-    work = Step(bench, *sizes)
+    work = Step(bench, workloads.uniform(*sizes))
     # A sampler this much surer than a random model keeps both the gate and the repair at work.
     log_prob = 1 - math.log(bench.config.vocab_size)
-    answers = bench.random_tokens(len(work.lengths), work.longest)
+    answers = bench.random_tokens(len(work.lengths), sizes[-1])
     prompts = [prompt for prompt in work.prompt_tokens for _ in range(work.answers)]
     rollouts = [
         Rollout(prompts[i], answers[i][:length], torch.full((length,), log_prob), (-1.0) ** i)
@@ -170,7 +192,7 @@ def triage(bench: Workbench, *sizes: int) -> Iterator[Row]:
         ours, baseline = partial(run, LossOptions("triage")), partial(run, LossOptions("tis"))
         ours()  # warms up
         timings = race({"triage": ours}, [{"tis": baseline}], bench.repeats)
-        yield from compare("update {}x{}x{}+{}-{} {}".format(*sizes, recipe), *timings)
+        yield from compare(f"update {work.name} {recipe}", *timings)
 
 
 def _count_rows(prompts: list[list[int]], responses: list[list[int]], *_: object) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from minite.bench import learning, sampling
+from minite.bench import learning, sampling, workloads
 from minite.bench.clocks import Call
 from minite.bench.suites import DECODE_FORM, STEP_FORM, UPDATE_FORM, read_size
 from minite.bench.trace import TraceReader, Work, summarize
@@ -22,7 +22,7 @@ Subject = Callable[..., Callable[[], Call]]
 
 
 def _step(bench: Workbench, recipe: str, *sizes: int) -> Callable[[], Call]:
-    run = learning.Step(bench, *sizes).prepare(recipe)
+    run = learning.Step(bench, workloads.uniform(*sizes)).prepare(recipe)
 
     def warm_up() -> Call:
         run(True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from minite.bench import attention, gemm, layers, learning, sampling, turns
+from minite.bench import attention, gemm, layers, learning, sampling, turns, workloads
 from minite.bench.rows import Row
 from minite.support.errors import InputError, suggest
 
@@ -19,7 +19,7 @@ class Suite(NamedTuple):
 class Case(NamedTuple):
     name: str
     run: Callable[..., Iterator[Row]]
-    sizes: list[int]
+    sizes: list[int] | list[str]
 
 
 STEP_FORM = "PROMPTSxANSWERSxPROMPT+SHORTEST-LONGEST"
@@ -39,7 +39,7 @@ SUITES = {
     ),
     "turns": Suite({"BATCHxTURNSxGIVEN+SAMPLED": turns.episodes}, "64x8x256+256", "4x4x32+16"),
     "learner": Suite({UPDATE_FORM: learning.update}, "8x2048,1x16384,1x20480", "8x128"),
-    "step": Suite({STEP_FORM: learning.step}, "16x8x256+128-1024", "2x4x32+8-32"),
+    "step": Suite({STEP_FORM: learning.step}, "long-tail,16x8x256+128-1024", "2x4x32+8-32"),
     "triage": Suite({STEP_FORM: learning.triage}, "1x16x128+512-3584", "1x12x4+16-64"),
     "linear": Suite({"ROWS": layers.linear}, "8192", "512"),
     "experts": Suite({"TOKENS": layers.experts}, "32,16384", "32"),
@@ -66,6 +66,10 @@ def select(request: str, on_gpu: bool) -> list[Case]:
     suite = SUITES[name]
     cases = []
     for size in (sizes or (suite.on_gpu if on_gpu else suite.on_cpu)).split(","):
+        if name == "step" and (size == workloads.LONG_TAIL or size.endswith(".json")):
+            workloads.find(size)  # A bad file is refused before anything is timed.
+            cases.append(Case(f"{name}:{size}", learning.workload_step, [size]))
+            continue
         readings = ((run, read_size(form, size)) for form, run in suite.forms.items())
         found = [Case(f"{name}:{size}", run, numbers) for run, numbers in readings if numbers]
         if not found:

@@ -21,7 +21,7 @@ from minite.support.race import Side, Trial, race
 
 # Our engine in BF16: on torch's GEMMs and attention, or on our own kernels.
 BF16_ENGINES = {"vendor": "bf16,backend=vendor", "bf16": "bf16"}
-BASELINES = (*BF16_ENGINES, "transformers")
+BASELINES = (*BF16_ENGINES, "transformers", "fp8")
 
 
 @dataclass

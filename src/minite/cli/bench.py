@@ -33,7 +33,7 @@ def bench(
             help="gemm, attention, sampler, learner, step, triage, linear, experts, moe or all. "
             "Sizes may follow a colon, as in "
             "gemm:8,8192 attention:8x2048,32x16384+1 sampler:8x256+1024,32x16384 learner:8x2048 "
-            "step:16x8x256+128-1024."
+            "step:16x8x256+128-1024. A step may also be step:long-tail or step:FILE.json."
         ),
     ],
     shape: Shape = None,
@@ -42,7 +42,7 @@ def bench(
         list[str] | None, Option(help="May be repeated. Default: each benchmark's own list.")
     ] = None,
     baseline: Annotated[
-        list[str] | None, Option(help="vendor, bf16 or transformers; may be repeated.")
+        list[str] | None, Option(help="vendor, bf16, transformers or fp8; may be repeated.")
     ] = None,
     repeats: Annotated[int, Option(min=1, help="Timings of each side.")] = 3,
     recompute: Recompute = True,
