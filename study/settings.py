@@ -40,6 +40,13 @@ _RECIPES = (
     Arm("nvfp4-warm", "nvfp4", warm=True),
     Arm("nvfp4-warm-dequantized", "nvfp4", True, ("recipe.backward=dequantized",)),
     Arm("nvfp4-warm-lora", "nvfp4", True, ("lora.rank=16",), "nvfp4-warm", rate_factor=10),
+    Arm(
+        "nvfp4-warm-fp8-cache-and-backward",
+        "nvfp4",
+        True,
+        ("recipe.kv_cache=fp8", "recipe.backward=fp8"),
+        baseline="nvfp4-warm",
+    ),
     Arm("fp8", "fp8"),
     Arm("w4a8-warm", "w4a8", warm=True),
     Arm("nvfp4", "nvfp4"),
@@ -65,7 +72,7 @@ GSM8K = Task(
         "rollout.temperature=0.8",
     ),
     warm_start=("warm_start.steps=400", "warm_start.prompts=64", "warm_start.lr=5e-5"),
-    rates=(1e-5, 2e-5),
+    rates=(1e-5, 2e-5, 4e-5),
     arms=_RECIPES,
 )
 DEMO = Task(
@@ -73,7 +80,7 @@ DEMO = Task(
     splits=tasks.arithmetic,
     train=(*demo.SETTINGS, "steps=150", "rollout.prompts=16"),
     warm_start=("warm_start.steps=100",),
-    rates=(1e-5, 2e-5),
+    rates=(1e-5, 2e-5, 4e-5),
     arms=(
         *_RECIPES,
         *map(_four_updates, ("held", "ratio")),
