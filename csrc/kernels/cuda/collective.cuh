@@ -9,11 +9,11 @@ namespace minite::cuda {
 
 inline constexpr int kWarpLanes = 32;
 
-// Every lane gets the same bits, provided that `combine` is commutative.
-template <typename T, typename Combine>
+// Over each run of kLanes. Every lane gets the same bits, provided that `combine` is commutative.
+template <int kLanes = kWarpLanes, typename T, typename Combine>
 __device__ __forceinline__ T across_warp(T value, Combine combine) {
 #pragma unroll
-  for (int step = kWarpLanes / 2; step > 0; step /= 2) {
+  for (int step = kLanes / 2; step > 0; step /= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
   }
   return value;

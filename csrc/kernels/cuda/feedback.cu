@@ -1,5 +1,6 @@
 // Rounding with error feedback. Sixteen lanes hold the sixteen columns of one row's current block,
 // and the rows of a thread block share each piece of the table.
+#include "kernels/cuda/collective.cuh"
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/warp.cuh"
 
@@ -40,15 +41,6 @@ class Piece {
   uint4 vectors_[kMaxLoads] = {};
 };
 
-template <typename T, typename Combine>
-__device__ __forceinline__ T across_block(T value, Combine combine) {
-#pragma unroll
-  for (int step = kBlockSize / 2; step > 0; step /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
-  }
-  return value;
-}
-
 struct Eight {
   float values[kVector];
 
@@ -66,12 +58,13 @@ struct Eight {
 // Both rows of a warp must take part in each exchange, so both try all of the rule's candidates.
 template <Rule kRule>
 __device__ __forceinline__ uint8_t weighted_scale(float target, float cost, OuterScale outer) {
-  const float largest = across_block(target, [](float a, float b) { return max_magnitude(a, b); });
+  const float largest =
+      across_warp<kBlockSize>(target, [](float a, float b) { return max_magnitude(a, b); });
   ScaleCandidates candidates = scale_candidates(kRule, largest, outer);
   if (kRule == Rule::kFp8Exact) candidates.count = 3;  // A block of zeros repeats its one.
   return best_scale(candidates, [&](uint8_t tried) {
     const float miss = target - BlockRounder(kRule, tried, outer)(target);
-    return across_block((miss * miss) * cost, [](float a, float b) { return a + b; });
+    return across_warp<kBlockSize>((miss * miss) * cost, [](float a, float b) { return a + b; });
   });
 }
 
