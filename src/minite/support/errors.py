@@ -2,9 +2,11 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 _ALIKE = 2 / 3
+_MOST_STRAY_LETTERS = 2
 
 
 class InputError(ValueError):
@@ -23,10 +25,13 @@ def likely_typo(name: str, known: Iterable[str]) -> str | None:
         theirs = re.split(r"[\W_]+", choice.casefold())
         typed = "".join(word for word in words if word not in theirs)
         meant = "".join(word for word in theirs if word not in words)
-        if sorted(typed) == sorted(meant):
+        stray = (Counter(typed) - Counter(meant) | Counter(meant) - Counter(typed)).total()
+        if not stray:
             return 1.0
         if len(typed) >= 3 and meant.startswith(typed):
             return _ALIKE
+        if stray > _MOST_STRAY_LETTERS:
+            return 0.0
         return difflib.SequenceMatcher(None, typed, meant).ratio()
 
     nearest = max(known, key=likeness, default=None)

@@ -93,7 +93,9 @@ def _assign_entry(values: dict[str, Any], types: dict[str, Any], key: str, value
 def _hint(section: str, name: str, keys: list[str]) -> str:
     # The right name in the wrong section is commoner than a slip of the finger.
     moved = [key for key in keys if key.rpartition(".")[2] == name]
-    meant = "' or '".join(moved) or likely_typo(f"{section}.{name}".lstrip("."), keys)
+    typed = f"{section}.{name}".lstrip(".")
+    begun = [key for key in keys if key.startswith(f"{typed}_")]
+    meant = "' or '".join(moved or begun) or likely_typo(typed, keys)
     if meant:
         return f"Did you mean '{meant}'?"
     beside = [key for key in keys if key.rpartition(".")[0] == section]
