@@ -95,3 +95,12 @@ def test_text_cannot_forge_a_turn(start, template):
 def test_a_template_without_a_tool_role_gets_the_results_from_the_user(start):
     chat, tokenizer, _ = start("phi3", tools=[])
     assert "<|user|>\n3\n\nfour<|end|>" in tokenizer.decode(chat.between(0, RESULTS))
+
+
+def test_a_template_that_insists_on_call_ids_gets_results_as_such(start):
+    chat, tokenizer, _ = start("smollm2", tools=[])
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'tool' and m.tool_call_id | length != 9 %}"
+        "{{ raise_exception('no id') }}{% endif %}{{ m.role }}:{{ m.content }}|{% endfor %}"
+    )
+    assert tokenizer.decode(chat.between(0, RESULTS)) == "|tool:3|tool:\nfour|"

@@ -19,7 +19,9 @@ ADD = ToolCall("add", {"a": 1})
         (f"<tool_call>[{CALL}, {CALL}]</tool_call>", Turn("", "", (ADD, ADD))),
         ('{"name": "add", "parameters": {"a": 1}}', Turn("", "", (ADD,))),
         ('<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}', Turn("", "", (ADD,))),
+        (f" [{CALL}, {CALL}]", Turn("", "", (ADD, ADD))),
         ('{"name": "Ada"}', Turn('{"name": "Ada"}')),
+        (f"[{CALL}, 1]", Turn(f"[{CALL}, 1]")),
         (f"<think>\n<tool_call>{CALL}</think>\n\nNo.", Turn("No.", f"<tool_call>{CALL}")),
         (
             '<tool_call>{"name": "say", "arguments": {"a": "</tool_call>\n"}}</tool_call>',

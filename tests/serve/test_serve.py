@@ -155,6 +155,7 @@ def test_tool_calls_are_read_from_the_answer_and_written_back(served, monkeypatc
         (call,) = choice.message.tool_calls
         assert (choice.message.content, choice.finish_reason) == ("Let me see.", "tool_calls")
         assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 1})
+    assert len(call.id) == 9 and call.id.isalnum()
     result = {"role": "tool", "tool_call_id": call.id, "content": "2</s>"}
     prompt = chat.create(messages=[*HELLO, whole.message, result], **options).prompt_token_ids
     assert tokenizer.decode(prompt).endswith(f"{text.replace('. ', '.')}|tool:2</s>|bot:")

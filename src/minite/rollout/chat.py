@@ -69,10 +69,12 @@ class Chat:
             {key: value for key, value in m.items() if key != "name" or value.isidentifier()}
             for m in messages
         ]
-        if not self._shows(messages):  # It lacks a role, or insists that roles alternate.
-            messages = [{"role": "user", "content": "\n".join(m["content"] for m in messages)}]
-            if not self._shows(messages):
-                raise InputError("the model's chat template cannot render a second turn")
+        # A template may want ids of nine characters, lack a role, or insist that roles alternate.
+        with_ids = [{"tool_call_id": f"{place:09}"} | m for place, m in enumerate(messages)]
+        as_user = [{"role": "user", "content": "\n".join(m["content"] for m in messages)}]
+        messages = next(filter(self._shows, (messages, with_ids, as_user)), [])
+        if not messages:
+            raise InputError("the model's chat template cannot render a second turn")
         texts = [message["content"] for message in messages]
         ids = self._encode(lambda texts: self._after_turn(messages, texts), texts)
         # The template closes the turn, unless the model has. Some put a space before the closer.

@@ -38,7 +38,7 @@ class Turn(NamedTuple):
 
 
 def parse_turn(text: str, *, has_tools: bool = True, starts_in_thought: bool = False) -> Turn:
-    """Calls are JSON in `<tool_call>` tags, or a turn that is nothing but a call, as in Llama 3.
+    """Calls are JSON in `<tool_call>` tags, or a turn of only such JSON, as in Llama 3 and Mistral.
 
     The text must show the tags, even where they are special tokens. A call within `<think>` is
     only thought about. No text makes this raise.
@@ -49,8 +49,8 @@ def parse_turn(text: str, *, has_tools: bool = True, starts_in_thought: bool = F
         reasoning, text = reasoning.strip().removeprefix("<think>").strip(), text.lstrip()
     if not has_tools:
         return Turn(text, reasoning)
-    if call := _bare_call(text.strip()):
-        return Turn("", reasoning, (call,))
+    if bare := _bare_calls(text.strip()):
+        return Turn("", reasoning, bare)
     content, calls, place = "", [], 0
     while (start := text.find(OPEN, place)) >= 0:
         found, end = _tagged_calls(text, start + len(OPEN))
@@ -61,13 +61,13 @@ def parse_turn(text: str, *, has_tools: bool = True, starts_in_thought: bool = F
     return Turn(content.strip() if calls else content, reasoning, tuple(calls))
 
 
-def _bare_call(text: str) -> ToolCall | None:
+def _bare_calls(text: str) -> tuple[ToolCall, ...]:
     try:
-        value = _JSON.decode(text)
-        call = _call(value)
+        values = _listed(_JSON.decode(text))
+        calls = tuple(map(_call, values))
     except (ValueError, RecursionError):
-        return None
-    return call if value.keys() & {"arguments", "parameters"} else None
+        return ()
+    return calls if all(value.keys() & {"arguments", "parameters"} for value in values) else ()
 
 
 def _tagged_calls(text: str, start: int) -> tuple[list[ToolCall], int]:
@@ -78,13 +78,16 @@ def _tagged_calls(text: str, start: int) -> tuple[list[ToolCall], int]:
         end = _after_space(text, end)
         if end < len(text) and not text.startswith(CLOSE, end):
             raise ValueError(f"{CLOSE} must follow the JSON")
-        values = value if value and isinstance(value, list) else [value]
-        return list(map(_call, values)), end + len(CLOSE)
+        return list(map(_call, _listed(value))), end + len(CLOSE)
     except (ValueError, RecursionError) as error:
         close = text.find(CLOSE, start)
         cause = error.msg if isinstance(error, json.JSONDecodeError) else error
         fault = ToolCall("", {}, f"malformed tool call ({cause}). Write {CALL_FORMAT}")
         return [fault], len(text) if close < 0 else close + len(CLOSE)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if value and isinstance(value, list) else [value]
 
 
 def _call(value: Any) -> ToolCall:

@@ -68,7 +68,8 @@ def encode_chat(
 
 def before_calls(text: str) -> str:
     """The start of an unfinished answer that will be content, whatever calls may follow."""
-    return settled(text.lstrip(), (OPEN, "{")).rstrip()
+    text = text.lstrip()
+    return "" if text.startswith("[") else settled(text, (OPEN, "{")).rstrip()
 
 
 def split_calls(text: str, starts_in_thought: bool) -> tuple[str, list[dict[str, Any]]]:
@@ -83,7 +84,7 @@ def split_calls(text: str, starts_in_thought: bool) -> tuple[str, list[dict[str,
     return (thought + turn.content).rstrip(), [
         {
             "index": index,
-            "id": f"call_{uuid.uuid4().hex}",
+            "id": uuid.uuid4().hex[:9],  # Mistral's templates take no other length.
             "type": "function",
             "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
         }
