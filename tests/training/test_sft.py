@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from minite.data.examples import DataOptions, load_examples
+from minite.data.prompts import Prompts, load_tokenizer
 from minite.runs.folder import RunFolder
 from minite.support.errors import InputError
 
@@ -120,3 +121,13 @@ def test_it_follows_a_warm_start_and_rl_is_told_of_its_recipe(sft, cli, tiny_run
     setting = re.search(r"To keep it, set '(recipe=.*keep_bf16.*)'", said)[1]
     status, _, said = cli(*next_run, f"out={tmp_path}/b", setting)
     assert status == 0 and "To keep it" not in said
+
+
+def test_an_answer_ends_as_the_template_ends_it_if_the_model_stops_there(tiny_chat):
+    tokenizer = load_tokenizer(tiny_chat)
+    (closer,), end = tokenizer.encode("|"), tokenizer.eos_token_id
+    chat, plain = (
+        Prompts([], tokenizer, DataOptions(chat_template=c), 9, 1) for c in (True, False)
+    )
+    assert chat.answer_end([end, closer]) == [closer]  # Gemma's <eos> and <end_of_turn>
+    assert chat.answer_end([7]) == plain.answer_end([closer]) == [end]

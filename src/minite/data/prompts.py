@@ -25,7 +25,10 @@ def load_tokenizer(folder: Path | None) -> Any:
     if folder is None or not any((folder / name).is_file() for name in files):
         raise InputError(f"the model in {folder} has no tokenizer: expected tokenizer.json")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        # Where mistral-common is installed, Mistral's models would get a class without templates.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, mistral_format=False, clean_up_tokenization_spaces=False
+        )
         if (folder / files[0]).is_file() and tokenizer.is_fast:
             _follow_file(tokenizer.backend_tokenizer, folder / files[0])
     except Exception as error:  # The tokenizers library raises plain Exception.
@@ -119,6 +122,13 @@ class Prompts:
     def end_tokens(self) -> list[int]:
         """The tokenizer's end-of-text id, which a model's config may lack."""
         return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+
+    def answer_end(self, stop_tokens: Sequence[int]) -> list[int]:
+        """The stop token with which the template closes an answer, or else the first there is."""
+        stops = [*self.end_tokens, *stop_tokens]
+        closer = self._markup.after_answer if self._markup else ""
+        first = self.tokenizer.encode(closer, add_special_tokens=False)[:1]
+        return first if set(first) & set(stops) else stops[:1]
 
     @property
     def uses_template(self) -> bool:

@@ -9,8 +9,9 @@ class Markup:
     """What a chat template writes around a user's message, learnt by rendering one."""
 
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
-        def around(opens_answer: bool) -> tuple[str, str]:
-            chat = [{"role": "user", "content": _PROBE}]
+        def around(opens_answer: bool, role: str = "user") -> tuple[str, str]:
+            asked = [{"role": "user", "content": "?"}] * (role != "user")
+            chat = [*asked, {"role": role, "content": _PROBE}]
             given = arguments | {"add_generation_prompt": opens_answer}
             try:
                 text = tokenizer.apply_chat_template(chat, tokenize=False, **given)
@@ -21,6 +22,7 @@ class Markup:
 
         (head, self._tail), (_, closer) = around(True), around(False)
         self._closer = closer.strip()
+        self.after_answer = around(False, "assistant")[1].strip()
         self._special = tuple(token.content for token in tokenizer.added_tokens_decoder.values())
         # Some tokenizers call the marker of every turn their BOS.
         bos = tokenizer.bos_token or ""

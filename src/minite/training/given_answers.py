@@ -29,7 +29,7 @@ class GivenAnswers:
         self._prompts = prompts
         self._ranks = ranks
         self._order = Order(prompts.examples, config.seed, config.data.shuffle)
-        self._end = [*prompts.end_tokens, *model.config.stop_tokens][:1]
+        self._end = prompts.answer_end(model.config.stop_tokens)
         if not self._end:
             raise InputError(
                 "the model names no end token to close its answers with: set eos_token"
