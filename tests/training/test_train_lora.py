@@ -62,6 +62,19 @@ def test_a_run_refuses_a_changed_base(train, tiny_chat, tmp_path):
     assert "not those that it was trained on" in train("run", f"model.path={base}", status=2)
 
 
+@pytest.mark.parametrize("part", ["", "model", "checkpoints/step-000001"])
+def test_adapters_outlive_the_run_that_their_base_came_from(part, train, tmp_path):
+    assert "whole model trains" in train("full", "lora.rank=0", "lora.alpha=8", "steps=1")
+    start = f"model.path={tmp_path / 'full' / part}"
+    assert "as it is" not in train("run", start, "steps=1")
+    expected = minite.Model.from_pretrained(tmp_path / "run/model").state_dict()
+    train("full", "lora.rank=0", "lora.alpha=8", "keep_checkpoints=1")
+    found = minite.Model.from_pretrained(tmp_path / "run/model").state_dict()
+    assert all(found[name].equal(expected[name]) for name in expected)
+    shutil.rmtree(tmp_path / "full")
+    assert "resuming" in train("run", start)
+
+
 def test_a_warm_run_exports_the_codes_that_it_trained(train, tmp_path, monkeypatch):
     train("whole", *WARM)
     step = Distiller.step

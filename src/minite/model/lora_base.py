@@ -45,9 +45,10 @@ class Base:
             if changed
             else f"its base is no longer in {record['folder']}"
         )
+        named = f", which now names {os.environ[VARIABLE]}" if os.environ.get(VARIABLE) else ""
         raise InputError(
             f"{adapter} holds only adapters, and {problem}. Restore the base, or name the folder "
-            f"that has it in {VARIABLE}"
+            f"that has it in {VARIABLE}{named}"
         )
 
     @property

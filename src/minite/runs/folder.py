@@ -19,6 +19,7 @@ _CONTENTS = (
     "best",
     "model",
     "warm_start",
+    "lora_base",
     "tensorboard",
     *(f"{log}.jsonl" for log in LOGS),
 )
@@ -48,6 +49,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
         self.warm_start = self.path / "warm_start"
+        self.base = self.path / "lora_base"
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
         self._manifest = self.path / "run.json"
@@ -75,6 +77,9 @@ class RunFolder:
             for leftover in self.checkpoints.glob(".*.partial"):
                 delete(leftover)
             yield
+
+    def owns_model(self, folder: Path) -> bool:
+        return folder == self.model and self._manifest.exists()
 
     def read_manifest(self) -> dict[str, Any] | None:
         return read_versioned(self._manifest) if self._manifest.exists() else None

@@ -14,9 +14,9 @@ from minite.data.hub import is_dataset
 from minite.model import files
 from minite.quant.recipe import Recipe
 from minite.runs import holds
-from minite.runs.checkpoints import WEIGHT, Saved, find_checkpoints, is_checkpoint, run_of
+from minite.runs.checkpoints import STATE, WEIGHT, Saved, find_checkpoints, is_checkpoint, run_of
 from minite.runs.folder import RunFolder
-from minite.support.atomic import writing
+from minite.support.atomic import replacing, writing
 from minite.support.errors import InputError
 
 
@@ -56,6 +56,25 @@ class Source:
             folder = last_checkpoint(run)
             print(f"the run in {run.path} has not ended: using {folder}", file=sys.stderr)
         return cls(_as_model(Saved(folder), run, start), recipe, data, stops, rollout)
+
+    @property
+    def is_of_run(self) -> bool:
+        """Whether a run may yet delete or replace the folder."""
+        folder = self.folder.resolve()
+        return bool(self.recipe) or RunFolder(folder.parent).owns_model(folder)
+
+    def keep_in(self, target: Path) -> None:
+        """Copies the model's files. Hard links take no room, and no run writes into a file."""
+        with replacing(target) as draft:
+            for file in self.folder.rglob("*"):
+                if file.is_dir() or file.name == STATE or file.match("tensors-*"):
+                    continue
+                copy = draft / file.relative_to(self.folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    copy.hardlink_to(file.resolve())
+                except OSError:  # Another file system, or one without links.
+                    shutil.copyfile(file, copy)
 
     def prompts(self) -> DataOptions | None:
         """The run's data, which may have moved since, or be named relative to another folder."""

@@ -12,6 +12,7 @@ from minite.distributed.launch import model_class
 from minite.distributed.ranks import Ranks
 from minite.engine.sampler import Sampler
 from minite.model import Model, files, parameter_shapes
+from minite.model.lora import LoraOptions
 from minite.support.clock import timed
 from minite.support.errors import InputError
 from minite.training.codes import CodeWatch
@@ -58,12 +59,13 @@ class Models:
         self._ranks = ranks
         self._codes = CodeWatch(self.sampler.model)
 
-    def describe_adapters(self, out: Path) -> list[str]:
+    def describe_adapters(self, config: TrainConfig) -> list[str]:
         if (base := self.policy.base) is None:
-            return []
+            unused = "warning: lora.rank is 0, so the whole model trains and lora.* does nothing"
+            return [unused] * (config.lora != LoraOptions())
         count = sum(p.numel() for p in self.policy.parameters() if p.requires_grad)
         lines = [f"training {count:,} adapter parameters ({self.policy.lora})"]
-        if not (base.on_hub or base.folder.is_relative_to(out.resolve())):
+        if not (base.on_hub or base.folder.is_relative_to(Path(config.out).expanduser().resolve())):
             lines += [f"note: this run saves only adapters, so keep {base.folder} as it is"]
         return lines
 

@@ -10,6 +10,7 @@ from typing import Any
 from minite.data.examples import Example, load_examples
 from minite.data.prompts import Prompts, load_tokenizer
 from minite.distributed.ranks import Ranks
+from minite.model.files import is_adapter
 from minite.rewards import Answer, Reward
 from minite.rollout.environments import Environment
 from minite.runs import holds
@@ -76,13 +77,18 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
     check_shared(folder, ranks)
     origin = find_origin(config, folder)
     config = fill_defaults(config, origin.manifest if origin else None, len(examples))
-    start, reference = _find_weights(config, origin, ranks)
+    source, reference = _find_weights(config, origin, ranks)
+    start = source.folder if source else config.model.path
     description = describe_run(
         config, examples, reward.fingerprint if reward else {}, reference, environment
     )
     manifest, notes = plan_start(config, description, origin, ranks)
     if config.warm_start.steps and not origin:
         start = run_warm_start(config, start, folder, manifest, ranks)
+    elif config.lora.rank and source and source.is_of_run and not is_adapter(source.folder):
+        folder.write_manifest(manifest)
+        ranks.on_leader(lambda: source.keep_in(folder.base))
+        start = folder.base
     config = with_recipe_in_force(config, manifest)
 
     models = Models(config, start, reference, ranks)
@@ -117,9 +123,7 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
         open_trackers(config.log, folder.path, manifest, step, resources) if ranks.leads else []
     )
     journal = Journal(config, folder, prompts, tracks, models.aligned, ranks)
-    journal.say(
-        "\n".join([models.policy.describe(), *models.describe_adapters(folder.path), *notes])
-    )
+    journal.say("\n".join([models.policy.describe(), *models.describe_adapters(config), *notes]))
     journal.display.show_bar(resources)
     ranks.take_metrics()  # Setting up is no part of the first step.
     validation = Validation(config, held_out_prompts, collector, journal)
@@ -130,18 +134,21 @@ def _set_up(config: TrainConfig, ranks: Ranks, resources: ExitStack) -> Run:
 
 def _find_weights(
     config: TrainConfig, origin: Origin | None, ranks: Ranks
-) -> tuple[str | Path, Path | None]:
-    """The policy's and the reference's. Without a KL term, a resumed run needs no `model.path`."""
+) -> tuple[Source | None, Path | None]:
+    """The policy's, unless they are on the hub, and the reference's.
+
+    Without a KL term, a resumed run needs no `model.path`.
+    """
     path = config.model.path
     if origin and origin.saved.is_model:
-        return origin.saved.path, Source.find(path).folder if config.kl_weight else None
+        return Source(origin.saved.path), Source.find(path).folder if config.kl_weight else None
     source = Source.find(path) if config.kl_weight else local_source(path)
     if source is None:
-        return path, None
+        return None, None
     if ranks.leads and source.recipe not in (None, recipe := config.recipes()[0]):
         note = f"note: {path} was trained in another recipe than this run's, {recipe}."
         print(f"{note} To keep it, set 'recipe={source.recipe}'.", file=sys.stderr)
-    return source.folder, source.folder if config.kl_weight else None
+    return source, source.folder if config.kl_weight else None
 
 
 def _make_learner(config: TrainConfig, models: Models, ranks: Ranks) -> Learner:
