@@ -1,9 +1,11 @@
 #include "model/inference.h"
 
+#include <array>
 #include <optional>
 
 #include "model/layer.h"
 #include "ops/attention/ragged_sequences.h"
+#include "ops/attention/torch_attention.h"
 #include "ops/rows/tokens.h"
 #include "ops/runtime/profile.h"
 
@@ -56,10 +58,85 @@ class CachedAttention {
   at::Tensor any_token_;
 };
 
+// Some consecutive tokens of one sequence, between two layers.
+struct Piece {
+  int64_t first = 0;
+  at::Tensor positions;
+  at::Tensor pages;
+  Offsets offsets;  // its own queries, and the keys from position 0
+  Hidden hidden;
+};
+
+Piece make_piece(const Decoder& decoder, const PrefillSequence& sequence, int32_t first,
+                 int32_t end) {
+  const c10::Device device = decoder.engine.device;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> pages;
+  for (int32_t position = first; position < end; ++position) {
+    positions.push_back(position);
+    pages.push_back(sequence.pages[position / kPageTokens]);
+  }
+  const auto up_to = [&](int32_t count) { return upload(std::array{0, count}, device); };
+  Piece piece{first,
+              upload(positions, device),
+              upload(pages, device),
+              {up_to(end - first), up_to(end), end - first, end},
+              {}};
+  const at::Tensor tokens = upload(sequence.tokens.subspan(first, end - first), device);
+  piece.hidden = embed_tokens(decoder, tokens, piece.positions);
+  return piece;
+}
+
+// A layer takes all pieces before the next layer starts. So one layer's keys and values are enough
+// to keep beside the cache, and attention is a prefill's, which is far faster than CachedAttention.
+void prefill_in_pieces(const Decoder& decoder, const PrefillSequence& sequence,
+                       const at::Tensor& cache, const at::Tensor& experts, int64_t piece_tokens) {
+  const Engine& engine = decoder.engine;
+  const OpScope scope(engine.device);
+  const int64_t length = std::ssize(sequence.tokens);
+  std::vector<Piece> pieces;
+  for (int64_t first = 0; first < length; first += piece_tokens) {
+    pieces.push_back(make_piece(decoder, sequence, static_cast<int32_t>(first),
+                                static_cast<int32_t>(std::min(first + piece_tokens, length))));
+  }
+  const AttentionShape shape = decoder.config.attention;
+  const at::Tensor keys =
+      allocate({length, shape.kv_heads, shape.head_dim}, at::kBFloat16, engine.device);
+  const at::Tensor values = allocate(keys.sizes(), at::kBFloat16, engine.device);
+  for (int64_t i = 0; i < decoder.config.num_layers(); ++i) {
+    const Layer& layer = decoder.layers[i];
+    for (Piece& piece : pieces) {
+      decoder.record("", "positions", piece.positions);
+      if (i + 1 == decoder.config.num_layers()) {
+        rotate(engine, project_qkv(decoder, layer, piece.hidden, piece.positions), cache[i],
+               piece.pages);
+        continue;
+      }
+      const int64_t end = piece.offsets.max_keys;
+      const Attend attend_so_far = [&](const QkvInput& qkv) {
+        const Heads own = rotate(engine, qkv, cache[i], piece.pages);
+        keys.slice(0, piece.first, end).copy_(own.k);
+        values.slice(0, piece.first, end).copy_(own.v);
+        const Heads heads{own.q, keys.slice(0, 0, end), values.slice(0, 0, end)};
+        return engine.vendor && engine.device.is_cuda()
+                   ? flash_attention(heads, piece.offsets, qkv.shape.window).out
+                   : attend(engine, qkv.shape, heads, piece.offsets).out;
+      };
+      piece.hidden = advance(decoder, layer, piece.hidden, piece.positions, attend_so_far,
+                             experts.defined() ? experts.slice(1, piece.first, end) : experts);
+    }
+  }
+}
+
 }  // namespace
 
 void prefill(const Decoder& decoder, std::span<const PrefillSequence> sequences,
-             const at::Tensor& cache, const at::Tensor& experts) {
+             const at::Tensor& cache, int64_t piece_tokens, const at::Tensor& experts) {
+  if (sequences.size() == 1 && sequences[0].start == 0 &&
+      std::ssize(sequences[0].tokens) > piece_tokens) {
+    prefill_in_pieces(decoder, sequences[0], cache, experts, piece_tokens);
+    return;
+  }
   std::vector<RaggedSequence> runs;
   std::vector<int32_t> tokens;
   std::vector<int32_t> host_positions;

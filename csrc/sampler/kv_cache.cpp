@@ -19,11 +19,11 @@ void KvCache::grow(const Decoder& decoder, int64_t num_pages) {
   bytes_ = larger;
 }
 
-void KvCache::prefill(const Decoder& decoder, std::span<const Prefill> batch,
+void KvCache::prefill(const Decoder& decoder, std::span<const Prefill> batch, int64_t piece_tokens,
                       const at::Tensor& experts) const {
   std::vector<PrefillSequence> sequences;
   for (const Prefill& one : batch) sequences.push_back({one.tokens, one.pages, one.start});
-  minite::prefill(decoder, sequences, bytes_, experts);
+  minite::prefill(decoder, sequences, bytes_, piece_tokens, experts);
 }
 
 // Torch copies strided tensors an element at a time, so both copies use wide elements.
@@ -37,7 +37,7 @@ void KvCache::fill(const Decoder& decoder) const {
   for (int64_t i = 0; i < std::min<int64_t>(kPageTokens, decoder.config.max_positions); ++i) {
     page.tokens.push_back(static_cast<int32_t>(i % decoder.config.vocab));
   }
-  prefill(decoder, {&page, 1});
+  prefill(decoder, {&page, 1}, kPageTokens);
   const at::Tensor words = bytes_.view(at::kLong);
   words.narrow(1, 1, num_pages() - 1).copy_(words.narrow(1, 0, 1));
 }

@@ -15,7 +15,7 @@ class KvCache {
   void grow(const Decoder& decoder, int64_t num_pages);
   void release() { bytes_.reset(); }
 
-  void prefill(const Decoder& decoder, std::span<const Prefill> batch,
+  void prefill(const Decoder& decoder, std::span<const Prefill> batch, int64_t piece_tokens,
                const at::Tensor& experts = {}) const;
   void copy_page(int64_t from, int64_t to) const;
   // Gives every page real keys and values at the cost of computing one, for timing.

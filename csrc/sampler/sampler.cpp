@@ -204,7 +204,7 @@ void Sampler::run_prefill(std::span<const Prefill> batch) {
   stats_.prefill_tokens += tokens;
   const bool keep_routes = std::ranges::any_of(batch, routes_of);
   const at::Tensor experts = keep_routes ? allocate_routes(decoder, tokens) : at::Tensor();
-  cache_.prefill(decoder, batch, experts);
+  cache_.prefill(decoder, batch, options_.prefill_tokens, experts);
   if (!keep_routes) return;
   const at::Tensor routes = experts.cpu().transpose(0, 1);
   int64_t first = 0;

@@ -71,6 +71,22 @@ def test_later_turns_compute_their_new_tokens_alone_and_have_no_gap(load, cache)
         cost += 2 * given
 
 
+@pytest.mark.parametrize("cache", ["bf16", "fp8", "nvfp4"])
+def test_a_long_prompt_runs_in_pieces_with_the_bits_of_one_pass(tiny_folder, device, cache):
+    folder, prompt = tiny_folder("qwen3_moe"), tokens_of(301)
+    model = minite.Model.from_pretrained(folder, f"nvfp4,kv_cache={cache}", device)
+    engine, store = minite.Engine(model, prefill_tokens=130, cuda_graphs=False), model.packed()
+    options = {"max_new_tokens": 3, "ignore_eos": True, "keep_routes": True}
+    engine.add(prompt, 0, **options)
+    store.set_tracing(True)
+    done = drain(engine)[0]
+    rows = [len(x) for name, x in store.set_tracing(False) if name.endswith("1.self_attn.qkv_proj")]
+    assert rows == [130, 130, 40, 1, 1, 1]
+    (whole,) = minite.Sampler(model).generate([prompt], **options)
+    assert done.tokens == whole.tokens and torch.equal(done.log_probs, whole.log_probs)
+    assert torch.equal(done.routes, whole.routes)
+
+
 def test_a_growing_cache_keeps_its_prefixes(load):
     model, prompt = load(), tokens_of(200)
     engine = minite.Engine(model)

@@ -76,12 +76,14 @@ def test_greedy_takes_the_lowest_id_on_a_tie(tiny_folder, device):
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "bf16,backend=vendor"])
-def test_log_probs_agree_with_transformers(tiny_folder, device, recipe):
+@pytest.mark.parametrize("prefill_tokens", [8192, 2])
+def test_log_probs_agree_with_transformers(tiny_folder, device, recipe, prefill_tokens):
     from transformers import AutoModelForCausalLM
 
     model = minite.Model.from_pretrained(tiny_folder(), recipe, device=device)
     oracle = AutoModelForCausalLM.from_pretrained(tiny_folder(), dtype=torch.float32)
-    for one in minite.Sampler(model).generate([PROMPT], n=2, max_new_tokens=70, ignore_eos=True):
+    sampler = minite.Sampler(model, prefill_tokens=prefill_tokens)
+    for one in sampler.generate([PROMPT], n=2, max_new_tokens=70, ignore_eos=True):
         logits = oracle(torch.tensor([PROMPT + one.tokens])).logits[0, len(PROMPT) - 1 : -1]
         expected = logits.log_softmax(1)[range(70), one.tokens]
         assert (one.log_probs - expected).abs().mean() < 0.02  # BF16 noise is about 0.008

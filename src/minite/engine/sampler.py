@@ -28,7 +28,7 @@ class Sampler:
     Args:
         cache_tokens: size of the KV cache. By default, what a call needs, within free memory.
         max_batch: the most answers that are decoded at once.
-        prefill_tokens: the most prompt tokens in one forward pass; a longer prompt runs alone.
+        prefill_tokens: the most prompt tokens in one forward pass; a longer prompt runs in pieces.
         burst_steps: the most decode steps between two visits to the scheduler.
         cuda_graphs: whether to replay decode steps as CUDA graphs.
     """
