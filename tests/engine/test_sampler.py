@@ -165,6 +165,20 @@ def test_release_frees_the_cache_and_sampling_goes_on(model, device):
     assert squatter.min() == 255
 
 
+def test_a_capture_finds_room_when_all_free_memory_is_cached(model, device):
+    if device == "cpu":
+        pytest.skip("graphs are the GPU's")
+    first = minite.Sampler(model).generate([PROMPT], n=3, max_new_tokens=20)
+    # The graphs of that sampler are gone, but torch still holds their pool.
+    total = torch.cuda.get_device_properties(model.device).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / total)
+    try:
+        second = minite.Sampler(model).generate([PROMPT], n=3, max_new_tokens=20)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert texts(second) == texts(first)
+
+
 def test_any_kind_of_caller(model):
     sampler = minite.Sampler(model)
     with torch.inference_mode():

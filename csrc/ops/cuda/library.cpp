@@ -1,6 +1,7 @@
 // What the CUDA library hands to the core as it loads: back ends, the stream and graphs.
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/Event.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <map>
@@ -41,7 +42,13 @@ class CudaGraphSet final : public GraphSet {
     wait_for(side, current);
     launch();
     wait_for(current, side);
-    graphs_.emplace(key, capture(launch));
+    try {
+      graphs_.emplace(key, capture(launch));
+    } catch (const c10::OutOfMemoryError&) {
+      // In a capture torch cannot free what it has cached, such as the pools of dropped graphs.
+      c10::cuda::CUDACachingAllocator::emptyCache();
+      graphs_.emplace(key, capture(launch));
+    }
   }
 
  private:
