@@ -30,6 +30,7 @@ MAIN = {
 MODELS = MAIN | {
     "mistral-full": ("mistral", {"sliding_window": 4096}),
     "mistral-listed": ("mistral", {"sliding_window": 12, "layer_types": [FULL, SLIDING]}),
+    "ministral": ("ministral", {"sliding_window": 12, "layer_types": [SLIDING, FULL]}),
     "smollm3-listed": ("smollm3", PADDED | {"no_rope_layers": [0, 1], "rope_theta": None}),
     "gemma3-by-kind": (
         "gemma3_text",

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from minite.model.families import gemma3, llama, mistral, qwen2, qwen3, qwen3_moe, smollm3
+from minite.model.families import (
+    gemma3,
+    llama,
+    ministral,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
 from minite.model.keys import Keys
 
 
@@ -25,6 +34,7 @@ class Family(Protocol):
 FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3,
     "llama": llama,
+    "ministral": ministral,
     "mistral": mistral,
     "qwen2": qwen2,
     "qwen3": qwen3,
