@@ -95,6 +95,8 @@ def test_a_warm_run_exports_the_codes_that_it_trained(train, tmp_path, monkeypat
 
     minite.export(run, tmp_path / "export")
     assert not minite.verify(tmp_path / "export", run).faults
+    written = [file for top in (run, tmp_path / "export") for file in top.rglob("*.*")]
+    assert len({file.stat().st_mode for file in written}) == 1  # None is private.
     recipe = RunFolder(run).read_manifest()["recipe"]
     trained = minite.Model.from_pretrained(run / "model", recipe, lora=4)
     assert trained.rounding and trained.base.folder == run / "warm_start/model"

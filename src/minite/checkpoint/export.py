@@ -40,7 +40,7 @@ from minite.model.lora_files import SavedAdapter
 from minite.model.reader import ModelReader, Shapes
 from minite.model.rounding import write_tables
 from minite.quant.recipe import Recipe, RecipeLike
-from minite.support.atomic import replacing
+from minite.support.atomic import replacing, unhide
 from minite.support.errors import InputError
 
 
@@ -189,8 +189,7 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: in
             save_file(shard, file, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"could not write the export: {error}") from None
-        # safetensors makes private files, which a server under another account could not read.
-        file.chmod(folder.stat().st_mode & 0o666)
+        unhide(file)
         contents.append(list(shard))
         shard.clear()
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from minite.model.config import ModelConfig
 from minite.model.layouts import unfuse
+from minite.support.atomic import unhide
 from minite.support.errors import InputError
 
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -150,6 +151,8 @@ def write_folder(
     weights = {k: v for name in list(weights) for k, v in unfuse(name, weights.pop(name)).items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_torch_state_dict(weights, folder, max_shard_size=max_shard_size, metadata={"format": "pt"})
+    for file in weight_paths(folder):
+        unhide(file)
     write_config(folder, config, str(weights[EMBEDDINGS].dtype).removeprefix("torch."))
 
 

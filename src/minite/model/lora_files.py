@@ -15,7 +15,7 @@ from minite.model.config import ModelConfig
 from minite.model.lora import ENDINGS, LoraOptions
 from minite.model.lora_base import Base
 from minite.model.store import factor_shapes
-from minite.support.atomic import writing
+from minite.support.atomic import unhide, writing
 from minite.support.errors import InputError
 
 _VERSION = 1
@@ -68,8 +68,7 @@ def write_adapter(
     tensors = {_peft_name(n): _to_peft(n, factor.detach()).cpu() for n, factor in factors.items()}
     with writing(file := folder / files.ADAPTER_WEIGHTS):
         save_file(tensors, file, {"format": "pt"})
-    # safetensors makes private files, which a server under another account could not read.
-    file.chmod(folder.stat().st_mode & 0o666)
+    unhide(file)
     files.write_config(folder, config, "bfloat16")
     # transformers takes a folder with a config.json for a whole model.
     (folder / "config.json").replace(folder / files.BASE_CONFIG)

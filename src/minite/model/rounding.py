@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from minite.support.atomic import writing
+from minite.support.atomic import unhide, writing
 from minite.support.errors import InputError
 
 FILE = "rounding.tables"
@@ -31,3 +31,4 @@ def write_tables(folder: Path, tables: Tables) -> None:
     if tables:
         with writing(folder / FILE):
             save_file({name: table.cpu() for name, table in tables.items()}, folder / FILE)
+        unhide(folder / FILE)

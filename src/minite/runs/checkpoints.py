@@ -21,7 +21,7 @@ from minite.model.files import INDEX, LORA, WEIGHTS
 from minite.runs import sharded_v1
 from minite.runs.folder import RunFolder, read_versioned, write_versioned
 from minite.runs.shared_folder import replacing_together
-from minite.support.atomic import writing
+from minite.support.atomic import unhide, writing
 from minite.support.errors import InputError
 from minite.support.hashes import hash_files
 
@@ -237,8 +237,7 @@ def _write_files(folder: Path, files: Mapping[str, Tensors], ranks: Ranks) -> No
         if own:
             with writing(file := folder / names[start + ranks.rank]):
                 save_file(own, file, {"format": "pt"})
-            # safetensors makes private files, which a server under another account could not read.
-            file.chmod(folder.stat().st_mode & 0o666)
+            unhide(file)
     ranks.traffic.pop("checkpoint", None)  # Saving is no part of the next step.
 
 

@@ -61,6 +61,11 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def unhide(file: Path) -> None:
+    """safetensors makes private files, which a server under another account could not read."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
