@@ -1,6 +1,7 @@
 """Joining the process group that torchrun describes, and leaving it."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,6 +20,9 @@ from minite.support.errors import InputError
 # Ranks may wait for the longest answers of another. Finding hangs is the watchdog's job.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+# A gloo thread needs the GIL to free a collective's tensors, and aborts the process if Python has
+# begun to exit by then. Nothing joins those threads while FSDP2's mesh holds the group.
+_SETTLE_SECONDS = 0.25
 
 
 @contextmanager
@@ -62,6 +66,7 @@ def join_ranks(device: str) -> Iterator[Ranks]:
     finally:
         watchdog.close()
     dist.destroy_process_group()
+    time.sleep(_SETTLE_SECONDS)
 
 
 def _is_from_transport(error: RuntimeError) -> bool:
