@@ -40,6 +40,8 @@ def start(folder: str, options: argparse.Namespace, workload: workloads.Workload
     config = SHAPES[options.shape]
     config |= {"architectures": [config["model_type"].title().replace("_", "") + "ForCausalLM"]}
     Path(folder, "config.json").write_text(json.dumps(config))
+    # With a size, vLLM uses the share only to check that so much of the GPU is free.
+    room = {"kv_cache_memory_bytes": options.cache_gib << 30, "gpu_memory_utilization": 0.1}
     return LLM(
         folder,
         load_format="dummy",
@@ -50,6 +52,7 @@ def start(folder: str, options: argparse.Namespace, workload: workloads.Workload
         enable_prefix_caching=True,  # minite too computes a group's prompt once.
         max_model_len=workload.prompt_tokens + max(workload.lengths) + 1,
         max_num_seqs=len(workload.lengths),
+        **(room if options.cache_gib else {}),
     )
 
 
@@ -75,6 +78,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-4b")
     parser.add_argument("--fp8", action="store_true", help="FP8 weights and activations")
     parser.add_argument("--fp8-cache", action="store_true")
+    parser.add_argument("--cache-gib", type=int, default=0, help="0 takes most of the GPU")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     options = parser.parse_args()
     try:

@@ -51,7 +51,7 @@ _RECIPES = (
         "nvfp4",
         True,
         ("recipe.kv_cache=fp8", "recipe.backward=fp8"),
-        baseline="nvfp4-warm",
+        baseline="nvfp4-warm-dequantized",
     ),
     Arm("fp8", "fp8"),
     Arm("w4a8-warm", "w4a8", warm=True),
@@ -78,7 +78,7 @@ GSM8K = Task(
         "rollout.temperature=0.8",
     ),
     warm_start=("warm_start.steps=400", "warm_start.prompts=64", "warm_start.lr=5e-5"),
-    rates=(1e-5, 2e-5, 4e-5),
+    rates=(1e-5, 2e-5, 3e-5),
     arms=_RECIPES,
 )
 DEMO = Task(
