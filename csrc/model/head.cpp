@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/rows/row_backward.h"
 #include "ops/rows/tokens.h"
@@ -10,6 +11,8 @@
 
 namespace minite {
 namespace {
+
+constexpr int64_t kKeptChunks = 2;
 
 // Chunks are about equal, so that none is too small for an efficient GEMM. On a GPU they are large,
 // because each one reads and writes the head's whole FP32 gradient.
@@ -64,7 +67,7 @@ HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& 
     log_probs.push_back(scores.log_probs);
     entropy.push_back(scores.entropy);
     log_sum_exp.push_back(scores.log_sum_exp);
-    if (step >= rows) result.logits = logits;
+    result.logits.push_back(first + kKeptChunks * step >= rows ? logits : at::Tensor());
   }
   result.log_probs = at::cat(log_probs);
   result.entropy = at::cat(entropy);
@@ -76,23 +79,23 @@ at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const 
                          const HeadGradients& given, BlockGradients& gradients) {
   const ProfileRange range("minite::head");
   const int64_t step = chunk_rows(decoder, saved.input.rows);
-  std::vector<at::Tensor> grad_values;
-  for (int64_t first = 0; first < saved.input.rows; first += step) {
+  std::vector<at::Tensor> grad_values(saved.logits.size());
+  // From the end, so that the kept logits are gone before any are made again.
+  for (size_t index = grad_values.size(); index-- > 0;) {
+    const int64_t first = static_cast<int64_t>(index) * step;
     const Prepared chunk = chunk_of(saved.input, first, step);
     const auto part = [&](const at::Tensor& all) { return all.narrow(0, first, chunk.rows); };
+    at::Tensor logits = std::exchange(saved.logits[index], {});
     // The forward kernel runs again, since `log_sum_exp` fits only its bits.
-    const bool kept = saved.logits.defined();
-    const at::Tensor logits = kept ? saved.logits : multiply(decoder.head, chunk);
-    const at::Tensor grad =
-        kept ? allocate(logits.sizes(), at::kBFloat16, logits.device()) : logits;
+    if (!logits.defined()) logits = multiply(decoder.head, chunk);
     const ScoreBackwardInput scored{logits, part(targets.tokens), targets.temperature,
                                     part(saved.log_sum_exp), part(given.log_probs)};
     if (given.entropy.defined()) {
-      score_backward_with_entropy(scored, part(saved.entropy), part(given.entropy), grad);
+      score_backward_with_entropy(scored, part(saved.entropy), part(given.entropy), logits);
     } else {
-      score_backward(decoder.engine, scored, grad);
+      score_backward(decoder.engine, scored, logits);
     }
-    grad_values.push_back(gradients.through(decoder.head, chunk, grad));
+    grad_values[index] = gradients.through(decoder.head, chunk, logits);
   }
   return final_norm_backward(decoder, saved.input, at::cat(grad_values), gradients);
 }

@@ -1,4 +1,4 @@
-// Log-probs from the residual stream, a chunk of rows at a time: the full logits never exist.
+// Log-probs from the residual stream, a chunk of rows at a time: at most two have logits at once.
 #pragma once
 
 #include "model/gradients.h"
@@ -12,7 +12,8 @@ struct HeadResult {
   // The rest is for the backward pass.
   at::Tensor log_sum_exp{};
   Prepared input{};
-  at::Tensor logits{};  // only if one chunk covers all rows
+  // Of each chunk, though only the last two are kept. The first backward pass uses them up.
+  mutable std::vector<at::Tensor> logits{};
 };
 
 struct Targets {

@@ -133,6 +133,13 @@ def test_the_full_logits_never_exist():
     assert (model.lm_head.weight.grad - expected).norm() < 0.01 * expected.norm()
 
 
+def test_a_second_backward_pass_remakes_the_logits_that_the_first_used_up(load):
+    model = load("nvfp4")
+    total, weight = scores(model).sum(), model.lm_head.weight
+    first, second = (torch.autograd.grad(total, weight, retain_graph=True)[0] for _ in range(2))
+    assert (first - second).norm() < 0.01 * first.norm()
+
+
 def step(model, **options):
     scores(model).sum().backward()
     torch.optim.AdamW(model.parameters(), 1e-2, **options).step()
