@@ -18,7 +18,7 @@ def test_every_recipe_passes_and_the_control_shows_a_gap(device):
     report = json.loads(result.stdout)
     assert result.exit_code == 0, report
     gaps = {row["recipe"]: row["gap"] for row in report["recipes"]}
-    assert list(gaps) == Recipe.names()
+    assert list(gaps) == [name.replace("-fast", ",kv_cache=fp8") for name in Recipe.names()]
     assert gaps.pop("nvfp4-tensor") > 0
     assert set(gaps.values()) == {0}
     assert {row["backend"] for row in report["recipes"]} <= set(report["backends"])

@@ -77,6 +77,12 @@ def test_a_bad_recipe_is_named(tiny_folder, recipe, message):
         minite.Model.from_pretrained(tiny_folder(), recipe)
 
 
+def test_the_fast_recipe_is_its_two_fields_and_prints_as_them():
+    spelt = "nvfp4,backward=fp8,kv_cache=fp8"
+    fast = minite.Recipe.resolve("nvfp4-fast")
+    assert fast == minite.Recipe.resolve(spelt) and str(fast) == spelt
+
+
 def test_the_command_says_which_recipes_have_a_gap(cli):
     rows = json.loads(cli("recipes", "--json")[1])
     assert [row["name"] for row in rows if not row["zero_gap"]] == ["nvfp4-tensor"]

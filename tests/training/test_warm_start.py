@@ -84,11 +84,12 @@ def test_bf16_has_nothing_to_warm_up(cli, tiny_run):
     assert status == 2 and "quantises nothing" in said
 
 
-def test_a_dequantized_run_gets_the_warm_start_of_the_default_backward(cli, tiny_run, tmp_path):
-    for backward in ("bf16", "dequantized"):
+@pytest.mark.parametrize("mode", ["dequantized", "fp8"])
+def test_a_mode_with_copies_gets_the_default_warm_start(cli, tiny_run, tmp_path, mode):
+    for backward in ("bf16", mode):
         settings = f"recipe=nvfp4,backward={backward}", "steps=1", f"out={tmp_path / backward}"
         assert cli("train", *tiny_run, *WARM, *settings)[0] == 0
         recipe = json.loads((tmp_path / backward / "run.json").read_text())["recipe"]
         assert recipe["backward"] == backward and recipe["keep_bf16"]
-    first, second = (weights_of(tmp_path / x / "warm_start/model") for x in ("bf16", "dequantized"))
+    first, second = (weights_of(tmp_path / x / "warm_start/model") for x in ("bf16", mode))
     assert all(torch.equal(first[name], second[name]) for name in first)

@@ -48,7 +48,9 @@ def doctor(
     from minite.doctor.machine import describe_backends, describe_machine
     from minite.quant.recipe import Recipe
 
-    recipes = [Recipe.resolve(text) for text in recipe or Recipe.names()]
+    # No check has a backward pass, so by default none asks for one that some cards refuse.
+    named = [Recipe.named(name).replace(backward="bf16") for name in Recipe.names()]
+    recipes = [Recipe.resolve(text) for text in recipe] if recipe else named
     place = resolve_device(device)
     machine, backends = describe_machine(place), describe_backends(place)
     if not as_json:  # First, so that a refusal or a crash below has its context.

@@ -197,8 +197,8 @@ def warm_up(
 
 
 def student_recipe(recipe: Recipe) -> Recipe:
-    """A decoded copy of the weights would not fit beside the teacher on a card that fits RL."""
-    return recipe.replace(backward="bf16") if recipe.backward == "dequantized" else recipe
+    """These modes' copy of the weights would not fit beside the teacher on a card that fits RL."""
+    return recipe.replace(backward="bf16") if recipe.backward in ("dequantized", "fp8") else recipe
 
 
 def check_quantises(recipe: Recipe) -> None:

@@ -23,6 +23,7 @@ _NAMED: dict[str, dict[str, str]] = {
     "w4a8": {"activations": "fp8"},
     "w4a16": {"activations": "bf16"},
     "nvfp4-tensor": {"rule": "max", "activation_outer": "tensor"},
+    "nvfp4-fast": {"kv_cache": "fp8", "backward": "fp8"},
 }
 # Of all devices and builds, as a recipe may be meant for another machine.
 BACKENDS = ("auto", "cpu", "reference", "hopper", "blackwell", "tensor_core", "vendor")
@@ -162,12 +163,13 @@ class Recipe:
         return [own, *({"pattern": pattern, **fields} for pattern, fields in changes)]
 
     def __str__(self) -> str:
-        """The shortest text that `resolve` turns into this recipe."""
+        """The shortest text that `resolve` turns into this recipe, with `nvfp4-fast` spelt out."""
         own = self.entries()[0].items()
         spellings = [
             [name, *(f"{k}={v}" for k, v in own if v != getattr(Recipe.named(name), k))]
             for name in _NAMED
             if Recipe.named(name).weights == self.weights
+            and name != "nvfp4-fast"
             and (name != "nvfp4-tensor" or self.activation_outer == "tensor")
         ]
         parts = min(spellings, key=len)
