@@ -35,6 +35,16 @@ def steps_taken(device, gradients, **options):
     return parameter.detach(), optimizer.moments(parameter)
 
 
+@pytest.mark.parametrize("stored", ["fp32", "int8"])
+def test_offloading_in_many_pieces_changes_no_bit(stored, device, monkeypatch):
+    gradients = torch.randn(5, 70, 256)
+    whole, kept = steps_taken(device, gradients, moments=stored)
+    monkeypatch.setattr("minite.optim._PIECE_VALUES", 1024)
+    pieced, offloaded = steps_taken(device, gradients, moments=stored, offload=True)
+    assert torch.equal(pieced, whole)
+    assert all(torch.equal(offloaded[kind], kept[kind].cpu()) for kind in kept)
+
+
 @pytest.mark.parametrize("size", [1e-3, 1e-12])
 def test_moments_in_bytes_follow_those_in_fp32(size, device):
     """Columns that share a scale differ a hundredfold, and one row never has a gradient."""

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import cycle
 from typing import Literal, NamedTuple
 
 import torch
@@ -16,8 +18,9 @@ from minite.quant.staleness import is_sharded
 from minite.support.errors import InputError
 from minite.support.options import section, setting
 
-# Moments that are stored in bytes are in FP32 for so many values at a time.
+# Moments that are stored in bytes or on the host are in FP32 for so many values at a time.
 _PIECE_VALUES = 1 << 24
+_OFFLOAD_STREAMS = 3
 
 
 @section("optim")
@@ -70,10 +73,16 @@ class _Piece(NamedTuple):
     stored: moments.Moments
 
 
+@cache
+def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Made once, because torch keeps cached memory for each stream that it has seen."""
+    return [torch.cuda.Stream(device) for _ in range(_OFFLOAD_STREAMS)]
+
+
 class ClippedAdamW(torch.optim.Optimizer):
     """AdamW that clips inside the fused kernel, so that clipping needs no pass of its own.
 
-    With `offload`, the two moments live in pinned host memory and visit the GPU one parameter at a
+    With `offload`, the two moments live in pinned host memory and visit the GPU a few pieces at a
     time. The weights come out the same either way. Of sharded parameters, each of `ranks` keeps and
     steps its own rows. If none is sharded, `step` sums the ranks' gradients, and all step alike.
     """
@@ -126,15 +135,35 @@ class ClippedAdamW(torch.optim.Optimizer):
             decays = self.options.decay_norms_and_biases or parameter.dim() > 1
             pieces = by_decay.setdefault(self.options.weight_decay * decays, [])
             pieces += self._cut(_Piece(local(parameter), gradient, self.moments(parameter)))
-        in_place = self.options.moments == "fp32" and not self.options.offload
         for decay, alike in by_decay.items():
-            for some in [alike] if in_place else [[piece] for piece in alike]:
-                self._apply(some, divisor, decay)
+            if self._in_place:
+                self._apply(alike, divisor, decay)
+            elif self.options.offload and alike[0].values.is_cuda:
+                self._apply_on_streams(alike, divisor, decay)
+            else:
+                for piece in alike:
+                    self._apply([piece], divisor, decay)
         self.num_updates += 1
         return norm
 
+    @property
+    def _in_place(self) -> bool:
+        return self.options.moments == "fp32" and not self.options.offload
+
+    def _apply_on_streams(self, pieces: Sequence[_Piece], divisor: float, decay: float) -> None:
+        """One piece's moments go back to the host while another's arrive."""
+        device = pieces[0].values.device
+        own, streams = torch.cuda.current_stream(device), _side_streams(device)
+        for stream in streams:
+            stream.wait_stream(own)
+        for piece, stream in zip(pieces, cycle(streams)):
+            with torch.cuda.stream(stream):
+                self._apply([piece], divisor, decay)
+        for stream in streams:
+            own.wait_stream(stream)
+
     def _cut(self, whole: _Piece) -> list[_Piece]:
-        if self.options.moments == "fp32" or whole.values.numel() <= _PIECE_VALUES:
+        if self._in_place or whole.values.numel() <= _PIECE_VALUES:
             return [whole]
         step = max(_PIECE_VALUES // whole.values.shape[1:].numel(), 1)
         return [
