@@ -20,6 +20,18 @@ class Projector {
     return finish(linear, prepare(linear, input, input_name), output_name, kept);
   }
 
+  // The backward pass makes SwiGLU's values again, which spares a sixth of a layer's memory.
+  at::Tensor down(const RowInput& gated, Prepared& kept) const {
+    const Linear& linear = layer_.mlp.down;
+    const bool keeps_values = keep_ && gated.op != RowOp::kSwiGlu;
+    const Prepared prepared =
+        prepare_input(linear, gated, keeps_values || decoder_.trace != nullptr);
+    record("mlp.swiglu", prepared.values);
+    at::Tensor output = finish(linear, prepared, "mlp.down_proj", kept);
+    if (keep_ && !keeps_values) kept = {.multipliers = prepared.multipliers, .gate_up = gated.x};
+    return output;
+  }
+
   // The experts' outputs, in rows sorted by expert. Each token is quantised once for all of them.
   at::Tensor experts(const RowInput& input, const at::Tensor& replayed, LayerResult& result) {
     const MlpBlock& mlp = layer_.mlp;
@@ -141,8 +153,7 @@ LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& 
       steps.mlp_output.gate_up = steps.gate_up;
       return result;
     }
-    result.output.addend =
-        project(mlp.down, gated, "mlp.swiglu", "mlp.down_proj", steps.mlp_output);
+    result.output.addend = project.down(gated, steps.mlp_output);
   }
   result.output.addend = project.addend(result.output.addend, mlp.post_gain,
                                         "post_feedforward_layernorm", steps.mlp_branch);

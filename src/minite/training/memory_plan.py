@@ -181,7 +181,7 @@ def _warm_start_bytes(
     steps = _plan_steps(alike, model, memory, ranks, sharded, prompt_tokens)
     # The survey has no optimiser yet. It traces what a pass keeps, and the gradients of that.
     untouched = replace(alike, model=replace(config.model, recompute=False))
-    traced, _ = _activation_bytes(model, survey.BATCH_TOKENS, untouched, False)
+    traced, _ = _activation_bytes(model, survey.BATCH_TOKENS, untouched, False, traced=True)
     surveying = steps.update_peak - steps.resident["optimizer"] - steps.update["activations"]
     surveying += round(2 * traced + options.rounding * _input_moment_bytes(model) / ranks)
     return max(steps.update_peak, surveying) + 2 * num_parameters(model)
@@ -238,7 +238,7 @@ def _store_bytes(slots: list[Slot]) -> tuple[float, float]:
 
 
 def _activation_bytes(
-    model: ModelConfig, tokens: int, config: TrainConfig, is_ample: bool
+    model: ModelConfig, tokens: int, config: TrainConfig, is_ample: bool, traced: bool = False
 ) -> tuple[float, float]:
     """At the peak of a pass, and at the end of its backward pass, where one layer is left."""
     recompute = config.model.recompute
@@ -251,6 +251,8 @@ def _activation_bytes(
         for index in range(model.num_layers)
     ]
     kept = (hidden + queries * is_ample) * model.num_layers if recompute else sum(widths)
+    if not recompute and not traced and not model.gelu:  # SwiGLU's values are made again.
+        kept -= model.intermediate_size * (model.num_layers - len(model.sparse_layers))
     in_a_layer = tokens * max(widths) * (1.5 if recompute else 0.5)
     # Logits that fit one chunk are kept, beside their gradient.
     in_the_head = min(2 * tokens * model.vocab_size, 2 * _MAX_LOGITS) + 6 * tokens * hidden
