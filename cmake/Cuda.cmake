@@ -38,7 +38,7 @@ file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS
 # Warpgroup instructions exist on sm_90a alone, whatever the other files are built for.
 file(GLOB hopper_sources CONFIGURE_DEPENDS
   csrc/kernels/cuda/hopper/*.cu csrc/kernels/cuda/attention/attend.cu
-  csrc/kernels/cuda/attention/decode_hopper.cu)
+  csrc/kernels/cuda/attention/attend_backward.cu csrc/kernels/cuda/attention/decode_hopper.cu)
 list(REMOVE_ITEM cuda_sources ${hopper_sources})
 add_library(minite_hopper OBJECT ${hopper_sources})
 set_target_properties(minite_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)

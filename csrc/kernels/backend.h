@@ -3,6 +3,7 @@
 // Kernels trust their arguments; csrc/ops checks them. A failed launch throws std::runtime_error.
 #pragma once
 
+#include "kernels/attention_gradients.h"
 #include "kernels/attention_kernels.h"
 #include "kernels/backward_kernels.h"
 #include "kernels/format_kernels.h"
@@ -20,7 +21,9 @@ struct Backend {
   const TokenKernels& tokens;
   const BackwardKernels& backward;
   const RoutingKernels& routing;
-  const ExpertGradientKernels* expert_gradients = nullptr;  // optional: torch stands in
+  // Optional: torch stands in.
+  AttendBackward attend_backward = nullptr;
+  const ExpertGradientKernels* expert_gradients = nullptr;
 };
 
 const Backend& reference_backend();

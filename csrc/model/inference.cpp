@@ -46,7 +46,7 @@ void prefill_at_once(const Decoder& decoder, std::span<const PrefillSequence> se
 
   const Engine& engine = decoder.engine;
   const OpScope scope(engine.device);
-  const RaggedSequences ragged(runs, 0, engine.device, /*for_backward=*/false);
+  const RaggedSequences ragged(runs, 0, engine.device, GradientPath::kNone);
   std::optional<CachedSequences> on_cache;
   if (std::ranges::any_of(sequences, [](const PrefillSequence& one) { return one.start > 0; })) {
     on_cache.emplace(cached, most_keys, engine.device);

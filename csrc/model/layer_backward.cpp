@@ -91,7 +91,8 @@ at::Tensor layer_backward(const Decoder& decoder, const Layer& layer,
   decoder.record(layer.name, "self_attn.attention.gradient", grad);
   grad = rotate_backward(
       decoder.engine, saved.steps.qkv,
-      sequences.backward({saved.heads, saved.attended, grad.view_as(saved.attended.out)},
+      sequences.backward(decoder.engine,
+                         {saved.heads, saved.attended, grad.view_as(saved.attended.out)},
                          layer.config.window),
       gradients.buffer_for(block.q_gain), gradients.buffer_for(block.k_gain));
   grad = gradients.through(block.qkv, saved.steps.attention_input, grad);

@@ -102,7 +102,8 @@ class RowWriter {
     }
   }
 
-  RowLayout finish(size_t num_dense) {
+  RowLayout finish(size_t num_dense, GradientPath gradient_path) {
+    layout_.gradient_path = gradient_path;
     layout_.num_dense = num_dense;
     for (size_t i = 0; i < responses_.size(); ++i) {
       for (int32_t at = 0; !responses_[i].empty() && at < prefix_length(i); ++at) {
@@ -147,8 +148,9 @@ class RowWriter {
 
 }  // namespace
 
-RowLayout lay_out_rows(const DecoderConfig& config, const TokenLists& prompts,
+RowLayout lay_out_rows(const Decoder& decoder, const TokenLists& prompts,
                        const TokenLists& responses) {
+  const DecoderConfig& config = decoder.config;
   check_input(config, prompts, responses);
   std::map<std::vector<int64_t>, std::vector<size_t>> groups;
   for (size_t i = 0; i < prompts.size(); ++i) {
@@ -158,7 +160,12 @@ RowLayout lay_out_rows(const DecoderConfig& config, const TokenLists& prompts,
   constexpr int kCudnnMaxHeadDim = 128;
   const bool fits_cudnn = config.attention.head_dim <= kCudnnMaxHeadDim &&
                           std::ranges::none_of(config.layers, &LayerConfig::window);
-  const AttentionPath path = fits_cudnn ? requested_path() : AttentionPath::kRagged;
+  AttentionPath path = fits_cudnn ? requested_path() : AttentionPath::kRagged;
+  const GradientPath gradient_path = path == AttentionPath::kAuto
+                                         ? best_gradient_path(decoder.engine, config.attention)
+                                         : GradientPath::kTorch;
+  // With the back end's own gradient, only a forward pass on cuDNN still gains from padding.
+  if (gradient_path == GradientPath::kOwn && !decoder.engine.vendor) path = AttentionPath::kRagged;
   RowWriter writer(prompts, responses);
   std::vector<size_t> dense;
   for (auto& [prompt, members] : groups) {
@@ -174,7 +181,7 @@ RowLayout lay_out_rows(const DecoderConfig& config, const TokenLists& prompts,
   for (const auto& [prompt, members] : groups) {
     if (!members.empty()) writer.add_group(members);
   }
-  return writer.finish(dense.size());
+  return writer.finish(dense.size(), gradient_path);
 }
 
 }  // namespace minite

@@ -17,6 +17,7 @@ struct RowLayout {
   std::vector<int32_t> positions;
   std::vector<RaggedSequence> sequences;
   size_t num_dense = 0;
+  GradientPath gradient_path = GradientPath::kTorch;
   std::vector<int32_t> scored_rows;  // for each response token, in the order given
   std::vector<int32_t> targets;
   // For each response with tokens, in the order given: the row of every token of its prompt and
@@ -25,7 +26,7 @@ struct RowLayout {
 };
 
 // Bad tokens and lengths are a ValueError. The layout changes no log-prob under a zero-gap recipe.
-RowLayout lay_out_rows(const DecoderConfig& config, const TokenLists& prompts,
+RowLayout lay_out_rows(const Decoder& decoder, const TokenLists& prompts,
                        const TokenLists& responses);
 
 }  // namespace minite

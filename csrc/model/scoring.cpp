@@ -14,7 +14,8 @@ namespace minite {
 struct ScoringPass::Batch {
   Batch(const Decoder& model, const RowLayout& layout, float temperature, bool gradients)
       : decoder(model),
-        sequences(layout.sequences, layout.num_dense, model.engine.device, gradients),
+        sequences(layout.sequences, layout.num_dense, model.engine.device,
+                  gradients ? layout.gradient_path : GradientPath::kNone),
         tokens(upload(layout.tokens, model.engine.device)),
         positions(upload(layout.positions, model.engine.device)),
         scored_rows(upload(layout.scored_rows, model.engine.device)),
@@ -74,7 +75,7 @@ ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists
   const bool gradients = at::GradMode::is_enabled() && store_->trainable();
   const OpScope scope(decoder.engine.device);
   const auto narrowed = static_cast<float>(temperature);
-  batch_ = std::make_shared<Batch>(decoder, lay_out_rows(decoder.config, prompts, responses),
+  batch_ = std::make_shared<Batch>(decoder, lay_out_rows(decoder, prompts, responses),
                                    narrowed == 0 ? 1.0F : narrowed, gradients);
 }
 

@@ -1,4 +1,4 @@
-"""Every back end's row-wise backward kernels, against autograd in float64."""
+"""Every back end's backward kernels, against autograd in float64."""
 
 import pytest
 import torch
@@ -69,6 +69,46 @@ def test_rotate(target, rows, heads, kv_heads, dim, with_norm):
     if with_norm:
         for name, actual, gain in zip("qk", grad_gains, gains, strict=True):
             assert_close(f"grad {name} gain", actual, gain.grad, **FP32_SUM)
+
+
+def visible_keys(groups, device):
+    """[queries, keys], for groups that each list the rows of a prefix and of its continuations."""
+    parts = [(g, p, rows) for g, group in enumerate(groups) for p, rows in enumerate(group)]
+    group, part, rows = torch.tensor(parts, device=device).T
+    group, part = group.repeat_interleave(rows), part.repeat_interleave(rows)
+    return ((group[:, None] == group) & ((part[:, None] == part) | (part == 0))).tril()
+
+
+@sizes(
+    ("groups", "heads", "kv_heads", "dim"),
+    [
+        ([[64]], 1, 1, 128),
+        ([[37], [5, 1, 70, 2], [1], [130, 64, 3]], 6, 2, 128),
+        ([[128, 128], [700, 100, 200]], 1, 1, 128),
+        ([[37], [5, 1, 70, 2]], 3, 1, 64),
+    ],
+    ([[255, 2100, 1, 640], [1300], [300, 77]], 8, 2, 128),
+)
+def test_attend(target, groups, heads, kv_heads, dim):
+    rows = sum(map(sum, groups))
+    q, k, v, grad = (target.normal(rows, n, dim) for n in (heads, kv_heads, kv_heads, heads))
+    results = target.attend_backward(q, k, v, grad, groups)
+    inputs = [leaf(x) for x in (q, k, v)]
+    torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(0, 1) for x in inputs), visible_keys(groups, target.device), enable_gqa=True
+    ).backward(grad.double().transpose(0, 1))
+    for name, actual, given in zip("qkv", results, inputs, strict=True):
+        # By row, as early rows have far larger gradients. Some have none, but for rounding.
+        errors, norms = (x.norm(dim=(1, 2)) for x in (actual - given.grad, given.grad))
+        assert errors.norm() < 0.01 * norms.norm(), name
+        assert (errors < 0.02 * norms + 0.05 * norms.mean()).all(), name
+
+
+@pytest.mark.parametrize("groups", [[[3]], [[2, 3]], [[4, 0]], []])
+def test_attend_needs_groups_that_cover_its_rows(target, groups):
+    x = target.normal(4, 1, 128)
+    with pytest.raises(ValueError, match="attend_backward: .* 4"):
+        target.attend_backward(x, x, x, x, groups)
 
 
 @sizes(("rows", "vocab"), [(5, 1003), (3, 8200)], (64, 151_936))

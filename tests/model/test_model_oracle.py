@@ -42,10 +42,17 @@ def test_each_attention_path_matches_transformers(
 
 
 @pytest.mark.parametrize("backend", ["auto", "vendor"])
-def test_a_long_padded_sequence_beside_short_ones(tiny_folder, device, backend):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_long_padded_sequence_beside_short_ones(tiny_folder, device, backend, head_dim):
     short, long = tokens(20, 5)
     batch = [short, long, short], tokens(9, 1016, 14)
-    check_against_transformers(tiny_folder(), f"bf16,backend={backend}", device, batch)
+    folder = tiny_folder(head_dim=head_dim)
+    check_against_transformers(folder, f"bf16,backend={backend}", device, batch)
+
+
+def test_the_reference_attention_gradient_matches_transformers(tiny_folder):
+    folder = tiny_folder(head_dim=128)
+    check_against_transformers(folder, "bf16,backend=reference", "cpu", mixed_batch())
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ namespace minite {
 namespace {
 
 Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKernels& attention,
+                 AttendBackward attend_backward = nullptr,
                  const ExpertGradientKernels* expert_gradients = nullptr) {
   return {name,
           gemm,
@@ -12,6 +13,7 @@ Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKerne
           cuda::token_kernels(),
           cuda::backward_kernels(),
           cuda::routing_kernels(),
+          attend_backward,
           expert_gradients};
 }
 
@@ -19,7 +21,7 @@ Backend assemble(const char* name, const GemmBackend& gemm, const AttentionKerne
 
 const Backend& hopper_backend() {
   static const Backend backend = assemble("hopper", cuda::hopper_gemm(), cuda::hopper_attention(),
-                                          &cuda::hopper_expert_gradients());
+                                          cuda::attend_backward, &cuda::hopper_expert_gradients());
   return backend;
 }
 

@@ -15,6 +15,7 @@ const TokenKernels& token_kernels();
 const BackwardKernels& backward_kernels();
 const RoutingKernels& routing_kernels();
 const ExpertGradientKernels& hopper_expert_gradients();
+void attend_backward(const AttendBackwardArgs& args, Stream stream);  // for Hopper
 
 // FormatKernels::quantize, for arguments with a feedback table.
 void quantize_with_feedback(const QuantizeArgs& args, Stream stream);

@@ -9,7 +9,8 @@ const Backend& reference_backend() {
                                reference::attention_kernels(),
                                reference::token_kernels(),
                                reference::backward_kernels(),
-                               reference::routing_kernels()};
+                               reference::routing_kernels(),
+                               reference::attend_backward};
   return backend;
 }
 

@@ -14,6 +14,7 @@ const AttentionKernels& attention_kernels();
 const TokenKernels& token_kernels();
 const BackwardKernels& backward_kernels();
 const RoutingKernels& routing_kernels();
+void attend_backward(const AttendBackwardArgs& args, Stream stream);
 
 // The two halves of route().
 void choose_experts(const RouteArgs& args, int64_t first_token, int64_t end_token);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/attention/key_jobs.h"
 #include "ops/runtime/profile.h"
 
 namespace minite {
@@ -73,8 +74,14 @@ at::Tensor join(const std::vector<Piece>& pieces, at::Tensor Piece::*member, int
 
 }  // namespace
 
+GradientPath best_gradient_path(const Engine& engine, AttentionShape shape) {
+  return engine.kernels->attend_backward != nullptr && has_gradient_jobs(shape)
+             ? GradientPath::kOwn
+             : GradientPath::kTorch;
+}
+
 RaggedSequences::RaggedSequences(std::span<const RaggedSequence> sequences, size_t num_dense,
-                                 c10::Device device, bool for_backward)
+                                 c10::Device device, GradientPath path)
     : offsets_(offsets_of(sequences, device)) {
   for (const RaggedSequence& sequence : sequences) rows_ += sequence.rows;
   for (const RaggedSequence& sequence : sequences.first(num_dense)) {
@@ -89,7 +96,8 @@ RaggedSequences::RaggedSequences(std::span<const RaggedSequence> sequences, size
 
   const std::vector<int32_t> key_rows = key_rows_of(sequences);
   if (std::ssize(key_rows) > rows_) key_rows_ = upload(key_rows, device);
-  if (!for_backward) return;
+  if (path == GradientPath::kOwn) key_jobs_ = plan_key_jobs(sequences, device);
+  if (path != GradientPath::kTorch) return;
   const std::span<const int32_t> ragged_keys = std::span(key_rows).subspan(dense_rows_);
   if (device.is_cpu()) {
     std::vector<KeyedRows> keyed;
@@ -147,9 +155,11 @@ Heads RaggedSequences::ragged_backward(const AttentionBackwardInput& input, int 
   return {grad.q, add_copies(grad.k), add_copies(grad.v)};
 }
 
-Heads RaggedSequences::backward(const AttentionBackwardInput& input, int window) const {
+Heads RaggedSequences::backward(const Engine& engine, const AttentionBackwardInput& input,
+                                int window) const {
   TORCH_INTERNAL_ASSERT(window == 0 || runs_.empty());
   const ProfileRange range("minite::attention");
+  if (key_jobs_.defined()) return run_key_jobs(engine, input, key_jobs_);
   std::vector<Heads> pieces;
   pieces.reserve(runs_.size() + 1);
   for (const auto& [first, batch, length] : runs_) {

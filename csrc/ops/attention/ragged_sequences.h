@@ -16,16 +16,23 @@ struct RaggedSequence {
   int32_t prefix_rows = 0;
 };
 
+// Which kernel is to make the gradient.
+enum class GradientPath : uint8_t { kNone, kTorch, kOwn };
+
+// kOwn if the back end has a kernel for this shape, and else kTorch.
+GradientPath best_gradient_path(const Engine& engine, AttentionShape shape);
+
 class RaggedSequences {
  public:
   // The first `num_dense` sequences neither have nor are a prefix. Equal neighbours among them
   // reach torch as one dense batch, which is the form that cuDNN takes. It takes no window.
   RaggedSequences(std::span<const RaggedSequence> sequences, size_t num_dense, c10::Device device,
-                  bool for_backward);
+                  GradientPath path);
 
   [[nodiscard]] Attended attend(const Engine& engine, AttentionShape shape,
                                 const Heads& heads) const;
-  [[nodiscard]] Heads backward(const AttentionBackwardInput& input, int window) const;
+  [[nodiscard]] Heads backward(const Engine& engine, const AttentionBackwardInput& input,
+                               int window) const;
 
  private:
   struct DenseRun {
@@ -47,6 +54,7 @@ class RaggedSequences {
   at::Tensor key_copies_;   // the ragged keys, sorted by that row
   at::Tensor key_copy_offsets_;
   std::vector<PaddedBatch> padded_;  // the ragged sequences, on the CPU
+  at::Tensor key_jobs_;              // under kOwn
 };
 
 }  // namespace minite

@@ -4,6 +4,7 @@
 
 #include <torch/library.h>
 
+#include "ops/attention/ragged_sequences.h"
 #include "ops/bindings/common.h"
 
 namespace minite {
@@ -144,6 +145,14 @@ std::tuple<at::Tensor, OptionalTensor, OptionalTensor> rotate_backward_op(
           if_defined(grad_q_gain), if_defined(grad_k_gain)};
 }
 
+Heads checked_heads(const Checker& check, const at::Tensor& q, const at::Tensor& k,
+                    const at::Tensor& v, int64_t key_rows) {
+  Heads heads{.q = check.input("q", q, at::kBFloat16, {kAnySize, kAnySize, kAnySize})};
+  heads.k = check.input("k", k, at::kBFloat16, {key_rows, kAnySize, q.size(2)});
+  heads.v = check.input("v", v, at::kBFloat16, k.sizes());
+  return heads;
+}
+
 void check_offsets(const Checker& check, const Offsets& offsets, const Heads& heads) {
   check.range("q_offsets", offsets.queries, 0, heads.q.size(0) + 1);
   check.range("k_offsets", offsets.keys, 0, heads.k.size(0) + 1);
@@ -161,9 +170,7 @@ std::tuple<at::Tensor, at::Tensor> attend_op(const at::Tensor& q, const at::Tens
   const Engine engine = select_engine(backend, q.device());
   const OpScope scope(q.device());
   const Checker check("attend", q.device());
-  Heads heads{.q = check.input("q", q, at::kBFloat16, {kAnySize, kAnySize, kAnySize})};
-  heads.k = check.input("k", k, at::kBFloat16, {kAnySize, kAnySize, q.size(2)});
-  heads.v = check.input("v", v, at::kBFloat16, k.sizes());
+  const Heads heads = checked_heads(check, q, k, v, kAnySize);
   const Offsets offsets{check.input("q_offsets", q_offsets, at::kInt, {kAnySize}),
                         check.input("k_offsets", k_offsets, at::kInt, q_offsets.sizes()),
                         max_queries};
@@ -173,6 +180,43 @@ std::tuple<at::Tensor, at::Tensor> attend_op(const at::Tensor& q, const at::Tens
       attend(engine, checked_shape(engine, q.size(1), k.size(1), q.size(2), kv_cache, window),
              heads, offsets);
   return {result.out, result.log_sum_exp};
+}
+
+// A group is the rows of a prefix and then of each sequence that continues it.
+std::vector<RaggedSequence> sequences_of(const std::vector<std::vector<int64_t>>& groups,
+                                         int64_t rows) {
+  std::vector<RaggedSequence> sequences;
+  int64_t next = 0;
+  for (const std::vector<int64_t>& group : groups) {
+    RaggedSequence prefix{.prefix_first = static_cast<int32_t>(next)};
+    for (const int64_t count : group) {
+      TORCH_CHECK_VALUE(count > 0 && count <= rows - next, "attend_backward: ", count,
+                        " rows do not fit after ", next, " of ", rows);
+      prefix.rows = static_cast<int32_t>(count);
+      sequences.push_back(prefix);
+      if (prefix.prefix_rows == 0) prefix.prefix_rows = prefix.rows;
+      next += count;
+    }
+  }
+  TORCH_CHECK_VALUE(next == rows && rows > 0, "attend_backward: the groups must cover all ", rows,
+                    " rows and at least one, got ", next);
+  return sequences;
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attend_backward_op(
+    const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& grad_out,
+    const std::vector<std::vector<int64_t>>& groups, std::string_view backend) {
+  const Engine engine = select_engine(backend, q.device());
+  const OpScope scope(q.device());
+  const Checker check("attend_backward", q.device());
+  const Heads heads = checked_heads(check, q, k, v, q.size(0));
+  const at::Tensor grad = check.input("grad_out", grad_out, at::kBFloat16, q.sizes());
+  const AttentionShape shape = checked_shape(engine, q.size(1), k.size(1), q.size(2), "bf16");
+  const RaggedSequences sequences(sequences_of(groups, q.size(0)), 0, engine.device,
+                                  best_gradient_path(engine, shape));
+  const Heads result =
+      sequences.backward(engine, {heads, sequences.attend(engine, shape, heads), grad}, 0);
+  return {result.q, result.k, result.v};
 }
 
 }  // namespace
@@ -205,6 +249,10 @@ TORCH_LIBRARY_FRAGMENT(minite, library) {
                windowed + "(Tensor out, Tensor log_sum_exp)")
                   .c_str(),
               &attend_op);
+  library.def(
+      "attend_backward(Tensor q, Tensor k, Tensor v, Tensor grad_out, int[][] groups, "
+      "str backend='auto') -> (Tensor grad_q, Tensor grad_k, Tensor grad_v)",
+      &attend_backward_op);
 }
 
 }  // namespace minite
