@@ -50,7 +50,17 @@ struct Block16 {
   }
 
   __device__ __forceinline__ uint32_t magnitude_bits() const {
+#if __CUDA_ARCH__ >= 860
+    const auto larger = [](uint32_t a, uint32_t b) {
+      asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      return a;
+    };
+    const uint32_t pair = larger(larger(larger(pairs[0], pairs[1]), larger(pairs[2], pairs[3])),
+                                 larger(larger(pairs[4], pairs[5]), larger(pairs[6], pairs[7])));
+    return larger(pair, pair << 16) & 0x7FFF0000U;
+#else
     return max(cuda::magnitude_bits(half(0)), cuda::magnitude_bits(half(1)));
+#endif
   }
 
   __device__ __forceinline__ float sum_of_squares() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp8.h>
 
 #include "kernels/cuda/launch.cuh"
 
@@ -50,12 +51,51 @@ __device__ __forceinline__ uint4 pack_bf16(const float* values) {
           pack_bf16(values[4], values[5]), pack_bf16(values[6], values[7])};
 }
 
+// Four values as E4M3 bytes, rounded to nearest and saturating.
+__device__ __forceinline__ uint32_t pack_e4m3(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t word = 0;  // In one piece of assembly, the second conversion also joins the halves.
+  asm volatile(
+      "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return word;
+#else
+  return __nv_fp8x4_e4m3(float4{a, b, c, d}).__x;
+#endif
+}
+
+// Four E4M3 bytes times a factor, which stands in both halves of `factor`.
+__device__ __forceinline__ uint32_t multiply_e4m3(uint32_t word, __half2 factor) {
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b16 low, high; .reg .b32 a, b; mov.b32 {low, high}, %0;\n"
+      "cvt.rn.f16x2.e4m3x2 a, low; cvt.rn.f16x2.e4m3x2 b, high;\n"
+      "mul.rn.f16x2 a, a, %1; mul.rn.f16x2 b, b, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f16x2 low, a; cvt.rn.satfinite.e4m3x2.f16x2 high, b;\n"
+      "mov.b32 %0, {low, high}; }"
+      : "+r"(word)
+      : "r"(reinterpret_cast<const uint32_t&>(factor)));
+  return word;
+#else
+  const auto product = [&](uint32_t pair) {
+    return __hmul2_rn(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), __NV_E4M3), factor);
+  };
+  return __nv_fp8x4_e4m3(product(word), product(word >> 16)).__x;
+#endif
+}
+
 // The FP32 bits of the largest magnitude among eight BF16 values. NaN counts as the largest.
 __device__ __forceinline__ uint32_t magnitude_bits(uint4 vector) {
   constexpr uint32_t kNoSigns = 0x7FFF7FFFU;
   const uint32_t pair = __vmaxu2(__vmaxu2(vector.x & kNoSigns, vector.y & kNoSigns),
                                  __vmaxu2(vector.z & kNoSigns, vector.w & kNoSigns));
   return max(pair << 16, pair & 0xFFFF0000U);
+}
+
+// Starts bringing the memory around `address` into the L2 cache.
+__device__ __forceinline__ void prefetch_sector(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 inline constexpr float kLog2E = 1.44269504F;

@@ -9,6 +9,13 @@
 
 namespace minite::cuda {
 
+// round_e2m1_magnitude() below 7, in three instructions. The last bit of 2^22 times the magnitude
+// is worth one step of the codes there, so the first subtraction does the rounding.
+MINITE_INLINE float round_e2m1_in_range(float magnitude) {
+  const float coarse = fmaxf(magnitude, 1.5F);
+  return fmaf(coarse, 0x1p22F, -fmaf(coarse, 0x1p22F, -magnitude));
+}
+
 // The `fp8_exact` scales and their reciprocals, kept in shared memory.
 struct ExactScales {
   float2 entries[kFp8ExactScales];
@@ -21,25 +28,57 @@ struct ExactScales {
     }
   }
 
+  // The magnitudes of code * block scale, in BF16.
+  __device__ __forceinline__ Block16 round(const Block16& block, OuterScale outer) const {
+    Block16 codes;
+    const float scale =
+        choose_codes<true>(block.pairs, block.magnitude_bits(), outer, codes.pairs,
+                           [](const float* two) { return pack_exact(two[0], two[1]); });
+#pragma unroll
+    for (uint32_t& pair : codes.pairs) pair = multiply_bf16(pair, pack_exact(scale, scale));
+    return codes;
+  }
+
+  // The E4M3 bytes of code * block scale. kOwnAmax promises that no value exceeds `outer.amax`.
+  template <bool kOwnAmax>
+  __device__ __forceinline__ uint4 round_block(const Block16& block, OuterScale outer) const {
+    uint32_t words[4];
+    round_to_bytes<!kOwnAmax>(block.pairs, block.magnitude_bits(), outer, words);
+    return {words[0], words[1], words[2], words[3]};
+  }
+
+  // The same for a lane's quarter of a block.
+  __device__ __forceinline__ uint32_t round_quarter(uint2 four, OuterScale outer) const {
+    uint32_t largest = magnitude_bits({four.x, four.y, 0, 0});
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    uint32_t word[1];
+    round_to_bytes<true>({four.x, four.y}, largest, outer, word);
+    return word[0];
+  }
+
+ private:
   // Rounds four magnitudes under one scale, and returns their squared error.
   static __device__ __forceinline__ float round_run(const float* magnitudes, float reciprocal,
-                                                    float* codes) {
+                                                    bool saturates, float* codes) {
     float error = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float scaled = magnitudes[i] * reciprocal;
-      codes[i] = round_e2m1_magnitude(scaled);
+      codes[i] = round_e2m1_in_range(saturates ? fminf(scaled, kE2M1Max) : scaled);
       error = fmaf(scaled - codes[i], scaled - codes[i], error);
     }
     return error;
   }
 
-  // Turns BF16 pairs into the magnitudes of code * block scale. They are a whole block, or a
-  // quarter of the one that four neighbouring lanes hold. `largest` is the block's
-  // magnitude_bits().
-  template <int kPairs>
-  __device__ __forceinline__ void round(uint32_t (&pairs)[kPairs], uint32_t largest,
-                                        OuterScale outer) const {
+  // Fills `best` with pack() of the codes' magnitudes, and returns the block scale. The pairs are
+  // a whole block, or a quarter of the one that four neighbouring lanes hold. `largest` is the
+  // block's magnitude_bits(). Only the first candidate can be too small for the block, unless
+  // values may exceed the amax.
+  template <bool kMayExceed, int kPairs, int kWords, typename Pack>
+  __device__ __forceinline__ float choose_codes(const uint32_t (&pairs)[kPairs], uint32_t largest,
+                                                OuterScale outer, uint32_t (&best)[kWords],
+                                                Pack pack) const {
     const int first =
         fp8_exact_first_candidate(__uint_as_float(largest) * (outer.encode * (1.0F / kE2M1Max)));
     float magnitudes[2 * kPairs];
@@ -54,7 +93,9 @@ struct ExactScales {
     for (int candidate = 0; candidate < 3; ++candidate) {
       const float2 entry = entries[first + candidate];
       float codes[2 * kPairs];
-      const auto run = [&](int i) { return round_run(magnitudes + 4 * i, entry.y, codes + 4 * i); };
+      const auto run = [&](int i) {
+        return round_run(magnitudes + 4 * i, entry.y, kMayExceed || candidate == 0, codes + 4 * i);
+      };
       float error = 0;
       if constexpr (kPairs == 2) {
         error = sum_lanes<4>(run(0));
@@ -62,33 +103,32 @@ struct ExactScales {
         error = (run(0) + run(1)) + (run(2) + run(3));
       }
       error *= entry.x * entry.x;
-      if (candidate > 0 && !(error < least)) continue;
-      least = error;
-      scale = entry.x;
+      const bool wins = candidate == 0 || error < least;
+      least = wins ? error : least;
+      scale = wins ? entry.x : scale;
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) pairs[i] = pack_exact(codes[2 * i], codes[2 * i + 1]);
+      for (int i = 0; i < kWords; ++i) {
+        const uint32_t word = pack(codes + 2 * kPairs / kWords * i);
+        best[i] = wins ? word : best[i];
+      }
     }
+    return scale;
+  }
+
+  // The candidates' codes wait as bytes, which spares registers. FP16 holds each product exactly.
+  template <bool kMayExceed, int kWords>
+  __device__ __forceinline__ void round_to_bytes(const uint32_t (&pairs)[2 * kWords],
+                                                 uint32_t largest, OuterScale outer,
+                                                 uint32_t (&words)[kWords]) const {
+    uint32_t signs[kWords];
 #pragma unroll
-    for (uint32_t& pair : pairs) pair = multiply_bf16(pair, pack_exact(scale, scale));
-  }
-
-  __device__ __forceinline__ Block16 round(Block16 block, OuterScale outer) const {
-    round(block.pairs, block.magnitude_bits(), outer);
-    return block;
-  }
-
-  // The E4M3 bytes of code * block scale for a lane's quarter of a block.
-  __device__ __forceinline__ uint32_t round_quarter(uint2 four, OuterScale outer) const {
-    uint32_t largest = magnitude_bits({four.x, four.y, 0, 0});
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    uint32_t pairs[2] = {four.x, four.y};
-    round(pairs, largest, outer);
-    const auto narrow = [](uint32_t magnitudes, uint32_t signs) -> uint32_t {
-      const uint32_t pair = magnitudes | (signs & 0x80008000U);
-      return __nv_cvt_float2_to_fp8x2({low_bf16(pair), high_bf16(pair)}, __NV_SATFINITE, __NV_E4M3);
-    };
-    return __byte_perm(narrow(pairs[0], four.x), narrow(pairs[1], four.y), 0x5410);
+    for (int i = 0; i < kWords; ++i) signs[i] = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x7531);
+    const __half2 scale = __float2half2_rn(choose_codes<kMayExceed>(
+        pairs, largest, outer, words,
+        [](const float* four) { return pack_e4m3(four[0], four[1], four[2], four[3]); }));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      words[i] = multiply_e4m3(words[i], scale) | (signs[i] & 0x80808080U);
   }
 };
 

@@ -14,6 +14,13 @@ struct Exchange {
   uint32_t maxima[32];  // of each warp
 };
 
+// What a kernel is compiled for. The narrower its job, the fewer its registers and instructions.
+enum class Job : uint8_t {
+  kAny,
+  kUsual,    // what Hopper's GEMMs take
+  kOwnAmax,  // of that, NVFP4 by each row's own amax, in rows that need no padding
+};
+
 // A block takes a row, or a part of one that needs no sum and no amax. A norm's threads follow from
 // k alone, which fixes the order of its sum.
 template <RowOp kOp, int kBlocks>
@@ -22,13 +29,14 @@ struct Row {
   Exchange& exchange;
   const bool live;  // false in a rehearsal, which touches no global memory
   const int64_t row = blockIdx.x;
+  const int k = static_cast<int>(args.k);
   Block16 values[kBlocks] = {};
 
   __device__ int column(int i) const {
     return ((blockIdx.y * kBlocks + i) * blockDim.x + threadIdx.x) * kBlockSize;
   }
 
-  __device__ bool inside(int i) const { return live && column(i) < args.k; }
+  __device__ bool inside(int i) const { return live && column(i) < k; }
 
   __device__ Block16 load(const Bf16* from, int i) const {
     return inside(i) ? Block16::load(from + column(i)) : Block16{};
@@ -37,14 +45,14 @@ struct Row {
   __device__ void store(Bf16* matrix) const {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      if (inside(i)) values[i].store(matrix + row * args.k + column(i));
+      if (inside(i)) values[i].store(matrix + row * k + column(i));
     }
   }
 
   __device__ void copy() {
     if (live) wait_for_inputs();
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) values[i] = load(args.x + row * args.k, i);
+    for (int i = 0; i < kBlocks; ++i) values[i] = load(args.x + row * k, i);
   }
 
   __device__ void gate() {
@@ -52,8 +60,8 @@ struct Row {
     Block16 up[kBlocks];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      values[i] = load(args.x + 2 * row * args.k, i);
-      up[i] = load(args.x + (2 * row + 1) * args.k, i);
+      values[i] = load(args.x + 2 * row * k, i);
+      up[i] = load(args.x + (2 * row + 1) * k, i);
     }
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
@@ -70,7 +78,7 @@ struct Row {
     if (args.addend != nullptr) {
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
-        values[i].combine(load(args.addend + row * args.k, i), add_pair);
+        values[i].combine(load(args.addend + row * k, i), add_pair);
       }
       store(args.sum);
     }
@@ -99,7 +107,7 @@ struct Row {
   }
 
   __device__ void store_e4m3(int i, uint4 bytes) const {
-    const int64_t padded = ceil_div(args.k, 64) * 64;
+    const int padded = ceil_div(k, 64) * 64;
     bytes = transpose_quad(inside(i) ? bytes : uint4{});
     if (!live || column(i) >= padded) return;
     *reinterpret_cast<uint4*>(static_cast<uint8_t*>(args.operand.data) + row * padded + column(i)) =
@@ -107,7 +115,19 @@ struct Row {
   }
 
   __device__ void store_bf16(int i, const Block16& block) const {
-    if (inside(i)) block.store(static_cast<Bf16*>(args.operand.data) + row * args.k + column(i));
+    if (inside(i)) block.store(static_cast<Bf16*>(args.operand.data) + row * k + column(i));
+  }
+
+  __device__ void quantize_by_own_amax() const {
+    const float own = amax();
+    if (threadIdx.x == 0) args.operand.multipliers[row] = outer_multiplier(Rule::kFp8Exact, own);
+    const OuterScale outer = outer_scale(Rule::kFp8Exact, own);
+    uint8_t* out = static_cast<uint8_t*>(args.operand.data) + row * k;
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const uint4 bytes = transpose_quad(exchange.table.round_block<true>(values[i], outer));
+      if (inside(i)) *reinterpret_cast<uint4*>(out + column(i)) = bytes;
+    }
   }
 
   template <bool kUsual>
@@ -130,6 +150,10 @@ struct Row {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const Block16& block = values[i];
+      if constexpr (kUsual) {
+        store_e4m3(i, exchange.table.round_block<false>(block, outer));
+        continue;
+      }
       const Block16 rounded =
           with_signs(rule == Rule::kFp8Exact ? exchange.table.round(block, outer)
                                              : round_by_rule(rule, block, outer),
@@ -140,15 +164,14 @@ struct Row {
   }
 };
 
-// kUsual is what Hopper's GEMMs take, compiled apart so that it keeps to its registers.
 // With kRehearse, a dry run draws the code into the caches while the kernel before still runs.
-template <RowOp kOp, int kBlocks, bool kUsual, bool kRehearse = false>
+template <RowOp kOp, int kBlocks, Job kJob, bool kRehearse = false>
 __global__ void __launch_bounds__(1024)
     prepare_kernel(const __grid_constant__ PrepareArgs args, Widened widened) {
   __shared__ Exchange exchange;
   release_dependents();
   exchange.table.fill();
-  exchange.squares.clear();
+  if (kOp == RowOp::kNorm) exchange.squares.clear();
 #pragma unroll 1
   for (int pass = kRehearse ? 0 : 1; pass < 2; ++pass) {
     Row<kOp, kBlocks> row{args, exchange, pass == 1};
@@ -156,9 +179,22 @@ __global__ void __launch_bounds__(1024)
     if constexpr (kOp == RowOp::kNorm) row.norm();
     if constexpr (is_gated(kOp)) row.gate();
     if (args.values != nullptr) row.store(args.values);
-    if (args.format.activations != NumberFormat::kBf16) row.template quantize<kUsual>(widened);
+    if constexpr (kJob == Job::kOwnAmax) {
+      static_assert(!kRehearse);
+      row.quantize_by_own_amax();
+    } else if (args.format.activations != NumberFormat::kBf16) {
+      row.template quantize<kJob == Job::kUsual>(widened);
+    }
     if (pass == 0) __syncthreads();
   }
+}
+
+// Blocks start early, on the few multiprocessors that the kernel before left idle. Asking for this
+// much memory keeps more than their share from crowding onto one.
+size_t spreading_bytes(const PrepareArgs& args) {
+  if (!is_gated(args.op) && args.rows > 32 && args.rows <= 64) return size_t{100} * 1024;
+  const int64_t share = ceil_div(args.rows, multiprocessors());
+  return share >= 2 && share <= 4 ? size_t{228} * 1024 / (share + 1) : 0;
 }
 
 template <RowOp kOp>
@@ -170,13 +206,10 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
   }
   const bool plain = args.format.activations == NumberFormat::kBf16;
   const bool narrow = !plain && widened == Widened::kE4M3;
-  // Blocks start early, on the few multiprocessors that the kernel before left idle. Where two on
-  // each are enough, asking for memory keeps more from crowding onto one.
-  const bool spreads = narrow && !is_gated(kOp) && args.rows > 32 && args.rows <= 64;
   const auto run = [&](auto* kernel, int block_warps, int blocks = 1) {
     const LaunchShape shape{.grid = dim3(args.rows, blocks),
                             .block = dim3(32 * block_warps),
-                            .shared_bytes = spreads ? size_t{100} * 1024 : 0,
+                            .shared_bytes = narrow ? spreading_bytes(args) : 0,
                             .overlap = true,
                             .leaves_room = narrow && args.rows <= multiprocessors()};
     launch("prepare", kernel, shape, stream, args, widened);
@@ -191,18 +224,26 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
         (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
       return prepare_quarters(args, stream);
     }
-    if (few && usual && short_row) return run(prepare_kernel<kOp, 1, true, true>, warps);
-    if (few && plain && kOp != RowOp::kNorm) {
-      return run(prepare_kernel<kOp, 1, true, true>, 4, ceil_div(warps, 4));
+    constexpr auto kRehearsing = prepare_kernel<kOp, 1, Job::kUsual, true>;
+    if (few && usual && short_row) return run(kRehearsing, warps);
+    if (few && plain && kOp != RowOp::kNorm) return run(kRehearsing, 4, ceil_div(warps, 4));
+    // A thread with two blocks has more loads in flight, and two long rows fit on a multiprocessor.
+    const bool many_long_rows = kOp == RowOp::kCopy && narrow && warps >= 8 && args.rows > 768;
+    const bool alone = args.rows <= (narrow ? multiprocessors() : 256);
+    const bool one_each =
+        (short_row && !many_long_rows) || (kOp != RowOp::kNorm && warps <= 32 && alone);
+    if (narrow && args.format.activations == NumberFormat::kNvfp4 && args.amax == nullptr &&
+        args.k % 64 == 0) {
+      return one_each ? run(prepare_kernel<kOp, 1, Job::kOwnAmax>, warps)
+                      : run(prepare_kernel<kOp, 2, Job::kOwnAmax>, ceil_div(warps, 2));
     }
-    // A thread with two blocks has more loads in flight, and half the threads fit beside a GEMM.
-    const bool many_long_rows = kOp == RowOp::kCopy && narrow && warps >= 8 && args.rows > 1024;
-    if ((short_row && !many_long_rows) ||
-        (kOp != RowOp::kNorm && warps <= 32 && args.rows <= 256)) {
-      return run(usual ? prepare_kernel<kOp, 1, true> : prepare_kernel<kOp, 1, false>, warps);
+    if (one_each) {
+      return run(usual ? prepare_kernel<kOp, 1, Job::kUsual> : prepare_kernel<kOp, 1, Job::kAny>,
+                 warps);
     }
   }
-  run(usual ? prepare_kernel<kOp, 2, true> : prepare_kernel<kOp, 2, false>, ceil_div(warps, 2));
+  run(usual ? prepare_kernel<kOp, 2, Job::kUsual> : prepare_kernel<kOp, 2, Job::kAny>,
+      ceil_div(warps, 2));
 }
 
 }  // namespace
