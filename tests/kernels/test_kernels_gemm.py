@@ -73,6 +73,12 @@ def test_qwen3_4b_layers(target, kind, n, k):
 
 
 @pytest.mark.large
+def test_a_wide_weight_that_ends_within_a_tile_of_two_blocks(target):
+    layer = random_layer(target, "w4a4", 19_160, 400)
+    check_layer(layer, target.awkward(2048, 400), [129, 191, 192, 193, 255, 256, 383, 500])
+
+
+@pytest.mark.large
 def test_qwen3_4b_head(target):
     layer = random_layer(target, "bf16", 151_936, 2560, bias=False)
     check_layer(layer, target.awkward(600, 2560), TILE_BORDERS)
@@ -128,11 +134,29 @@ def test_activations_are_rounded_as_the_format_says(target, kind):
     assert_close("one scale, saturating", layer(x, amax), layer.expected(x, amax))
 
 
+@pytest.mark.parametrize(
+    ("rows", "k"),
+    [(40, 64), *(pytest.param(800, k, marks=pytest.mark.large) for k in (2560, 4096, 9728))],
+)
+def test_activations_get_exactly_the_values_of_their_codes(target, rows, k):
+    layer = Layer(target, "w4a4", torch.eye(k, dtype=torch.bfloat16, device=target.device))
+    x = target.awkward(rows, k)
+    x[1] = target.below(49, k) / 8  # ties
+    x[2, 16:] *= 2**-12  # the smallest block scales
+    x[3] = 0
+    codes, scales, amax = target.quantize(x, "row", "1d", "fp8_exact")
+    wanted = ops.dequantize(codes, scales, torch.full_like(amax, 192), "fp8_exact").bfloat16()
+    for count in (rows, rows // 3, rows // 8):
+        data, multipliers = ops.prepare(x[:count], layer.format)[:2]
+        got = layer.multiply(data, torch.ones_like(multipliers))  # code * block scale
+        assert_same(f"{count} rows", got, wanted[:count])
+
+
 @pytest.mark.parametrize("kind", ["bf16", "w4a8", "w4a4", "w4a4_max"])
 @pytest.mark.parametrize("k", [48, 2560, 9728])
 @pytest.mark.parametrize("op", ["norm", "add_norm", "swiglu", "geglu"])
 def test_fused_row_steps(target, kind, k, op):
-    rows = 5 if target.device == "cpu" else 130
+    rows = 5 if target.device == "cpu" else 140
     layer = random_layer(target, kind, 16, k)
     gated = op.endswith("glu")
     x = target.normal(rows, 2 * k, scale=3) if gated else target.awkward(rows, k)
@@ -159,7 +183,7 @@ def test_fused_row_steps(target, kind, k, op):
     out = layer.multiply(data, multipliers)
     assert_same("fused against two steps", out, layer(values))
     assert_same("two rows alone", layer.multiply(*prepare(slice(3, 5), False)[:2]), out[3:5])
-    for count in (1, 16, 17, 32, 33, 64, 65):  # the borders between GPU kernels
+    for count in (1, 16, 17, 32, 33, 64, 65, 130):  # the borders between GPU kernels
         *operand, few_values, few_total = prepare(slice(count), keep_values=True)
         assert_same(f"{count} rows", layer.multiply(*operand), out[:count])
         assert_same(f"values of {count} rows", few_values, values[:count])

@@ -24,7 +24,7 @@ template <typename Weights, typename Order>
 int64_t tiled_cost(const Order& order) {
   const auto rounds = [pairs = multiprocessors() / 2](int64_t tiles, int tokens) {
     const int fetching = kFp8Products<Weights> ? tokens / 2 + (Weights::kPacked ? 112 : 96) : 0;
-    return ceil_div(tiles, pairs) * std::max(tokens + 32, fetching) * Order::kWarpgroups;
+    return ceil_div(tiles, pairs) * std::max(tokens + 32, fetching) * Order::kFeatures;
   };
   const int64_t cost = rounds(order.whole_tiles, Order::kTokens) +
                        rounds(order.most_tiles() - order.whole_tiles, Order::kNarrowTokens);
@@ -42,7 +42,9 @@ void cheapest_tiled_gemm(const GemmArgs& args, Stream stream) {
 template <int kTokens>
 using HalvedOrder = BandOrder<kTokens, LastRound::kHalved>;
 template <int kTokens>
-using TallOrder = BandOrder<kTokens, LastRound::kWhole, 3>;
+using TallOrder = BandOrder<kTokens, LastRound::kWhole, 6>;
+template <int kTokens>
+using SharingOrder = BandOrder<kTokens, LastRound::kWhole, 5>;
 
 template <typename Weights, bool kSegmented>
 void tiled_by_cost(const GemmArgs& args, Stream stream) {
@@ -53,8 +55,9 @@ void tiled_by_cost(const GemmArgs& args, Stream stream) {
   if constexpr (kWidensToFp8<Weights> && kSegmented) {
     among.template operator()<BandOrder<160>, BandOrder<96>, HalvedOrder<192>, HalvedOrder<128>>();
   } else if constexpr (kWidensToFp8<Weights>) {
-    among.template operator()<BandOrder<160>, TallOrder<160>, TallOrder<96>, HalvedOrder<256>,
-                              HalvedOrder<192>, HalvedOrder<128>>();
+    among.template
+    operator()<BandOrder<160>, TallOrder<160>, TallOrder<96>, HalvedOrder<256>, HalvedOrder<192>,
+               HalvedOrder<128>, SharingOrder<256>, SharingOrder<192>>();
   } else if constexpr (kFp8Products<Weights> && kSegmented) {
     among.template operator()<HalvedOrder<128>>();
   } else if constexpr (kFp8Products<Weights>) {

@@ -71,13 +71,9 @@ struct Fp8Weights : StoredTiles<Fp8Tile, kTileRowBytes> {
 
     __device__ __forceinline__ void fill(int thread) {
       if (thread >= 64) return;
-      const float scale = decode_e4m3(static_cast<uint8_t>(2 * thread));
-      uint32_t words[2] = {};
-#pragma unroll
-      for (uint8_t code = 1; code < 8; ++code) {
-        words[code / 4] |= uint32_t{encode_e4m3(decode_e2m1(code) * scale)} << (8 * (code % 4));
-      }
-      rows[thread] = {words[0], words[1]};
+      const __half2 scale = __nv_cvt_fp8x2_to_halfraw2(0x0202 * thread, __NV_E4M3);
+      rows[thread] = {multiply_e4m3(0x3C383000U, scale),   // 0, 0.5, 1 and 1.5
+                      multiply_e4m3(0x4C484440U, scale)};  // 2, 3, 4 and 6
     }
   };
 

@@ -5,9 +5,6 @@
 
 namespace minite::cuda {
 
-// The features of a pair of blocks, each with this many multiplying warpgroups.
-constexpr int pair_features(int warpgroups) { return 2 * warpgroups * kWarpgroupFeatures; }
-
 struct OutputTile {
   int expert;
   int first_token;
@@ -15,19 +12,33 @@ struct OutputTile {
   int feature_tile;  // that of this block's first warpgroup
 };
 
-__device__ __forceinline__ int own_feature_tile(int feature_pair, int warpgroups) {
-  return (feature_pair * 2 + static_cast<int>(blockIdx.x % 2)) * warpgroups;
-}
+// The 64-feature tiles of a pair of blocks, one for each multiplying warpgroup. If their number is
+// odd, the last warpgroups of both blocks share the last one, and each takes half of its tokens.
+template <int kPairTiles>
+struct PairFeatures {
+  static constexpr int kFeatures = kPairTiles * kWarpgroupFeatures;
+  static constexpr int kWarpgroups = (kPairTiles + 1) / 2;
+  static constexpr bool kShares = kPairTiles % 2 == 1;
+
+  static __device__ __forceinline__ int first_tile(int feature_pair) {
+    return feature_pair * kPairTiles + static_cast<int>(blockIdx.x % 2) * (kPairTiles / 2);
+  }
+
+  static __device__ __forceinline__ int feature_tile(const OutputTile& tile, int warpgroup) {
+    const bool skips_peer = kShares && warpgroup == kWarpgroups - 1 && blockIdx.x % 2 == 0;
+    return tile.feature_tile + warpgroup + (skips_peer ? kPairTiles / 2 : 0);
+  }
+};
 
 // What becomes of a last round of tiles that would leave half of the card idle.
 enum class LastRound : uint8_t { kWhole, kHalved };
 
 // One weight. Tiles that run at one time form a near-square, so their operands stay in the L2
 // cache.
-template <int kTileTokens, LastRound kLastRound = LastRound::kWhole, int kTileWarpgroups = 2>
-struct BandOrder {
+template <int kTileTokens, LastRound kLastRound = LastRound::kWhole, int kPairTiles = 4>
+struct BandOrder : PairFeatures<kPairTiles> {
+  using Pair = PairFeatures<kPairTiles>;
   static constexpr int kTokens = kTileTokens;
-  static constexpr int kWarpgroups = kTileWarpgroups;
   static constexpr bool kRagged = false;
   static constexpr bool kHalves = kLastRound == LastRound::kHalved;
   static constexpr int kNarrowTokens = kHalves ? kTokens / 2 : kTokens;
@@ -41,7 +52,7 @@ struct BandOrder {
 
   explicit BandOrder(const GemmArgs& args)
       : token_tiles(static_cast<int>(ceil_div(args.rows, kTokens))),
-        feature_pairs(static_cast<int>(ceil_div(args.n, pair_features(kWarpgroups)))),
+        feature_pairs(static_cast<int>(ceil_div(args.n, Pair::kFeatures))),
         whole_tiles(token_tiles * feature_pairs) {
     if constexpr (kHalves) {
       const int pairs = multiprocessors() / 2;
@@ -66,17 +77,15 @@ struct BandOrder {
     const int within = index % (kBandTiles * feature_pairs);
     const int height = min(kBandTiles, token_tiles - band * kBandTiles);
     tile = {0, (band * kBandTiles + within % height) * kTokens + half % 2 * kNarrowTokens,
-            turn < whole_tiles ? kTokens : kNarrowTokens,
-            own_feature_tile(within / height, kWarpgroups)};
+            turn < whole_tiles ? kTokens : kNarrowTokens, Pair::first_tile(within / height)};
     return true;
   }
 };
 
 // Expert after expert. Only the device knows how many tiles each has, so whole warps call next().
 template <int kTileTokens>
-struct ExpertOrder {
+struct ExpertOrder : PairFeatures<4> {
   static constexpr int kTokens = kTileTokens;
-  static constexpr int kWarpgroups = 2;
   static constexpr bool kRagged = true;
   static constexpr bool kHalves = false;
   // An expert's short last tile multiplies only these.
@@ -94,7 +103,7 @@ struct ExpertOrder {
       : offsets(args.offsets),
         experts(args.num_experts),
         rows(static_cast<int>(args.gemm.rows)),
-        feature_pairs(static_cast<int>(ceil_div(args.gemm.n, pair_features(kWarpgroups)))) {}
+        feature_pairs(static_cast<int>(ceil_div(args.gemm.n, kFeatures))) {}
 
   int most_tiles() const { return std::min(rows, rows / kTokens + experts) * feature_pairs; }
 
@@ -117,7 +126,7 @@ struct ExpertOrder {
             __shfl_sync(kAllLanes, start + (token_tile - (so_far - own)) * kTokens, found);
         tile = {first_expert + found, first,
                 min(kTokens, __shfl_sync(kAllLanes, end, found) - first),
-                own_feature_tile(index % feature_pairs, kWarpgroups)};
+                first_tile(index % feature_pairs)};
         return true;
       }
       tiles_before += __shfl_sync(kAllLanes, so_far, 31);

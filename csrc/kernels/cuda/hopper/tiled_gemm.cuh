@@ -4,10 +4,27 @@
 // neighbouring features of the same tokens, and each loads half of the tokens for both.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/hopper/multiply.cuh"
 #include "kernels/cuda/hopper/tile_order.cuh"
 
 namespace minite::cuda {
+
+// The same products as two instructions of half the width. The assembler refuses the widest in a
+// kernel whose threads start with 128 registers.
+template <typename Weights>
+struct InHalves : Weights {
+  template <int kTokens>
+  static __device__ __forceinline__ void product(float (&sums)[kTokens / 2], const uint32_t* a,
+                                                 uint64_t b, bool add) {
+    auto& halves = reinterpret_cast<float(&)[2][kTokens / 4]>(sums);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      Weights::template product<kTokens / 2>(halves[i], a, b + i * kTokens / 2 * kTileRowBytes / 16,
+                                             add);
+  }
+};
 
 // kSegmented keeps a second set of sums, which limits a tile of BF16 weights to 192 tokens.
 template <typename Weights, typename Order, bool kSegmented>
@@ -18,19 +35,22 @@ struct TiledGemm {
   static constexpr int kWarpgroups = Order::kWarpgroups;  // that multiply
   // With few tokens, widening the weights takes the time, and needs more warps to hide its waits.
   static constexpr int kResident = kFew && Weights::kPacked ? 2 : 1;
-  static constexpr Reuse kReuse = kFew ? Reuse::kNone : Reuse::kLikely;
   static constexpr int kThreads =
       kWarpgroups * kWarpgroupThreads + (kResident == 1 ? kWarpgroupThreads : 32);
+  static constexpr int kLoadingRegisters = Order::kShares ? 32 : 40;
+  static constexpr int kSharingRegisters = 112;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kWeightBytes = kWarpgroups * sizeof(typename Weights::Tile);
-  static constexpr int kStages =
-      (kWarpgroups == 2 ? 192 : 174) * 1024 / kResident / (kTokenBytes + kWeightBytes);
+  static constexpr int kStages = (kWarpgroups == 2 ? 192
+                                  : Order::kShares ? 184
+                                                   : 174) *
+                                 1024 / kResident / (kTokenBytes + kWeightBytes);
   // The next kernel starts while the last tile is stored, where a register is left to tell which
   // tile that is.
   static constexpr bool kReleasesLate = !Order::kRagged && !(kSegmented && kTokens == 256);
   static constexpr bool kScaledTokens = Weights::kElementBytes == 1;
   static constexpr int kStoreTokens = 32;
-  static constexpr int kStoreBuffers = 4 / kResident;
+  static constexpr int kStoreBuffers = Order::kShares ? 3 : 4 / kResident;
 
   struct Memory {
     uint8_t tokens[kStages][kTokenBytes];
@@ -51,6 +71,7 @@ struct TiledGemm {
     GemmArgs args;
     Segments segments;
     Order order;
+    Reuse reuse;  // of the weights
   };
 
   const Params& params;
@@ -70,14 +91,15 @@ struct TiledGemm {
         Barrier& full = memory.full[ring.stage];
         memory.empty[ring.stage].wait(ring.phase ^ 1);
         full.arrive_expecting(tokens * kTileRowBytes + kWeightBytes);
+#pragma unroll
+        for (int i = 0; i < kWarpgroups; ++i) {
+          params.weights.load(memory.weights[ring.stage][i], tile.expert,
+                              Order::feature_tile(tile, i), step, full, params.reuse);
+        }
+        if (!Order::kRagged && step == 0) wait_for_inputs();
         load_tile_for_pair(memory.tokens[ring.stage] + first * kTileRowBytes,
                            halved ? params.halved_tokens : params.tokens, tile.first_token + first,
                            step * Weights::kStepElements, full);
-#pragma unroll
-        for (int i = 0; i < kWarpgroups; ++i) {
-          params.weights.load(memory.weights[ring.stage][i], tile.expert, tile.feature_tile + i,
-                              step, full, kReuse);
-        }
       }
     }
   }
@@ -101,6 +123,10 @@ struct TiledGemm {
   template <int kSums>
   __device__ void sum_segment(float (&sums)[kSums], int steps, int warpgroup,
                               RingPosition& ring) const {
+    using Products =
+        std::conditional_t<(kWarpgroups == 3 && kSums > 96), InHalves<Weights>, Weights>;
+    const bool shared = Order::kShares && 2 * kSums < kTokens;
+    const int skipped_bytes = shared ? blockIdx.x % 2 * kTokenBytes / 2 : 0;
     int previous = 0;
     const auto release = [&](bool wanted) {
       memory.empty[previous].arrive_as_warp_in_pair(wanted);
@@ -108,9 +134,10 @@ struct TiledGemm {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance(kStages)) {
       memory.full[ring.stage].wait(ring.phase);
-      multiply_steps<Weights, 2 * kSums>(sums, &memory.weights[ring.stage][warpgroup], memory.table,
-                                         tile_descriptor(memory.tokens[ring.stage]), step > 0,
-                                         [&] { release(step > 0); });
+      multiply_steps<Products, 2 * kSums>(
+          sums, &memory.weights[ring.stage][warpgroup], memory.table,
+          tile_descriptor(memory.tokens[ring.stage] + skipped_bytes), step > 0,
+          [&] { release(step > 0); });
       previous = ring.stage;
     }
     wgmma_wait<0>();
@@ -216,10 +243,10 @@ struct TiledGemm {
   template <int kWidth>
   __device__ void run_tile(int warpgroup, const OutputTile& tile, bool last, RingPosition& ring,
                            int& buffer) const {
-    const int first_feature = (tile.feature_tile + warpgroup) * kWarpgroupFeatures;
+    const int first_feature = Order::feature_tile(tile, warpgroup) * kWarpgroupFeatures;
     fetch_multipliers(warpgroup, tile, first_feature);
     float sums[kWidth / 2];
-    claim<Order::kHalves>(sums);
+    claim<Order::kHalves || Order::kShares>(sums);
     if constexpr (kSegmented) {
       add_segments(sums, warpgroup, ring);
     } else {
@@ -229,22 +256,28 @@ struct TiledGemm {
     store(sums, warpgroup, tile, first_feature, buffer);
   }
 
+  // kShared is for a warpgroup that shares its features with the other block's.
+  template <bool kShared>
   __device__ void multiply(int warpgroup) const {
+    cluster_wait();
+    wait_for_inputs();
     RingPosition ring;
     int buffer = 0;
     Order order = params.order;
     for (OutputTile tile; order.next(tile);) {
       bool last = false;
       if constexpr (kReleasesLate) last = order.done();
+      if constexpr (kShared) tile.first_token += blockIdx.x % 2 * kTokens / 2;
       if constexpr (kNarrowTokens < kTokens) {
         if (tile.tokens <= kNarrowTokens) {
           run_tile<kNarrowTokens>(warpgroup, tile, last, ring, buffer);
           continue;
         }
       }
-      run_tile<kTokens>(warpgroup, tile, last, ring, buffer);
+      run_tile<kShared ? kTokens / 2 : kTokens>(warpgroup, tile, last, ring, buffer);
     }
     wait_for_stores<0>();
+    cluster_sync();  // keeps the peer alive until this block's last arrival has landed there
   }
 
   __device__ void run() const {
@@ -259,19 +292,26 @@ struct TiledGemm {
       prefetch_map(params.out);
     }
     memory.table.fill(thread);
-    cluster_sync();
-    wait_for_inputs();
+    __syncthreads();
+    cluster_arrive();
+    if (Order::kRagged) wait_for_inputs();  // its tiles follow from them
     if (kFew) release_dependents();
     const int warpgroup = uniform_index<kWarpgroupThreads>();
     if (warpgroup == kWarpgroups) {
-      if (kResident == 1) keep_few_registers<40>();
+      if (kResident == 1) keep_few_registers<kLoadingRegisters>();
+      cluster_wait();
       if (thread % kWarpgroupThreads < 32) load();
       __syncwarp();
       cluster_sync();
+    } else if constexpr (!Order::kShares) {
+      if (kResident == 1) take_many_registers<kLoadingRegisters, kWarpgroups>();
+      multiply<false>(warpgroup);
+    } else if (warpgroup == kWarpgroups - 1) {
+      keep_few_registers<kSharingRegisters>();
+      multiply<true>(warpgroup);
     } else {
-      if (kResident == 1) take_many_registers<40, kWarpgroups>();
-      multiply(warpgroup);
-      cluster_sync();  // keeps the peer alive until this block's last arrival has landed there
+      take_registers<(4 * even_registers(3) - kLoadingRegisters - kSharingRegisters) / 2>();
+      multiply<false>(warpgroup);
     }
   }
 };
@@ -295,7 +335,8 @@ void tiled_gemm(const GemmArgs& args, const Order& order, Stream stream) {
       weights,
       args,
       Segments(args.n, weights),
-      order};
+      order,
+      Gemm::kFew || args.rows <= Order::kTokens ? Reuse::kNone : Reuse::kLikely};
   const int pairs = std::min(order.most_tiles(), Gemm::kResident * multiprocessors() / 2);
   const LaunchShape shape{.grid = dim3(2 * pairs),
                           .block = Gemm::kThreads,

@@ -77,10 +77,15 @@ __device__ __forceinline__ void keep_few_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoading));
 }
 
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 template <int kLoading = 24, int kMultiplying = 2>
 __device__ __forceinline__ void take_many_registers() {
   constexpr int kLeft = even_registers(kMultiplying) * (kMultiplying + 1) - kLoading;
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kLeft / kMultiplying / 8 * 8));
+  take_registers<kLeft / kMultiplying / 8 * 8>();
 }
 
 // Each function sums over 32 bytes of k, and starts from zero unless `add` is set.
