@@ -22,8 +22,12 @@ __global__ void __launch_bounds__(kNormThreads, kOctets == 1 ? 2 : 1)
   const auto load = [&](const Bf16* row, int j) {
     return column(j) < k ? load_octet(row + column(j)) : uint4{};
   };
+  constexpr int kWarps = kNormThreads / kWarpLanes;
+  __shared__ float2 of_warps[2][kWarps];  // for even and odd turns, which saves a barrier
+  const unsigned lane = threadIdx.x % kWarpLanes;
   Floats8 grad_gain[kOctets] = {};
-  for (int64_t row = blockIdx.x; row < args.rows; row += gridDim.x) {
+  int turn = 0;
+  for (int64_t row = blockIdx.x; row < args.rows; row += gridDim.x, turn ^= 1) {
     uint4 xs[kOctets];
     uint4 grads[kOctets];
     uint4 residuals[kOctets] = {};
@@ -32,6 +36,11 @@ __global__ void __launch_bounds__(kNormThreads, kOctets == 1 ? 2 : 1)
       xs[j] = load(args.x + row * k, j);
       grads[j] = load(args.grad_values + row * k, j);
       if (args.grad_residual != nullptr) residuals[j] = load(args.grad_residual + row * k, j);
+      if (row + gridDim.x >= args.rows || column(j) >= k) continue;
+      const int64_t next = (row + gridDim.x) * k + column(j);
+      prefetch_sector(args.x + next);
+      prefetch_sector(args.grad_values + next);
+      if (args.grad_residual != nullptr) prefetch_sector(args.grad_residual + next);
     }
     float squares = 0;
     float dot = 0;
@@ -46,9 +55,13 @@ __global__ void __launch_bounds__(kNormThreads, kOctets == 1 ? 2 : 1)
         dot = fmaf(grad[i] * gain[i], x[i], dot);
       }
     }
+    float2 sums{sum_lanes<kWarpLanes>(squares), sum_lanes<kWarpLanes>(dot)};
+    if (lane == 0) of_warps[turn][threadIdx.x / kWarpLanes] = sums;
+    __syncthreads();
+    sums = lane % kWarps < blockDim.x / kWarpLanes ? of_warps[turn][lane % kWarps] : float2{};
     const float inverse_k = 1.0F / static_cast<float>(k);
-    const float inverse_rms = rsqrtf(fmaf(sum_across_block(squares), inverse_k, args.epsilon));
-    const float along = sum_across_block(dot) * inverse_k * inverse_rms;
+    const float inverse_rms = rsqrtf(fmaf(sum_lanes<kWarps>(sums.x), inverse_k, args.epsilon));
+    const float along = sum_lanes<kWarps>(sums.y) * inverse_k * inverse_rms;
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) {
       const Floats8 x = widen_octet(xs[j]);
@@ -160,17 +173,29 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int lanes = dim / kPairedOctets;
   const int column = threadIdx.x % lanes * kOctet;
   const int row_heads = input.shape.heads + 2 * input.shape.kv_heads;
+  const int64_t heads = input.rows * group.count;
+  const unsigned stride = gridDim.x * (kThreads / lanes);
+  const auto row_of = [&](int64_t head) -> int64_t {
+    return static_cast<unsigned>(head) / group.count;
+  };
+  const auto start_of = [&](int64_t head) {
+    return (row_of(head) * (row_heads - group.count) + group.first + head) * dim;
+  };
   Floats8 grad_gain[2] = {};
-  for (int64_t head = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / lanes;
-       head < input.rows * group.count; head += gridDim.x * (kThreads / lanes)) {
-    const int64_t row = head / group.count;
-    const int64_t at = (row * (row_heads - group.count) + group.first + head) * dim + column;
+  for (int64_t head = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / lanes; head < heads;
+       head += stride) {
+    const int64_t row = row_of(head);
+    const int64_t at = start_of(head) + column;
     const Bf16* from = group.grad + head * dim + column;
     Floats8 grad[2] = {load_floats(from), load_floats(from + half)};
     uint4 x[2] = {};
     if (group.gain != nullptr) {
       x[0] = load_octet(input.qkv + at);
       x[1] = load_octet(input.qkv + at + half);
+    }
+    if (const int64_t next = head + stride; next < heads) {
+      prefetch_sector(group.grad + next * dim + 2 * column);
+      if (group.gain != nullptr) prefetch_sector(input.qkv + start_of(next) + 2 * column);
     }
     if (group.rotated) {
       const float* angles = input.rope + int64_t{input.positions[row]} * dim + column;
