@@ -98,17 +98,18 @@ struct ExpertWeightGradientArgs {
   int64_t n = 0;  // n and k are multiples of 16
   int64_t k = 0;
   int64_t columns = 0;
-  const int32_t* ends =
-      nullptr;  // [num_experts]; each has a positive multiple of kExpertColumnTile
+  // [num_experts]; each has a positive multiple of kExpertColumnTile. Null if one has all columns,
+  // which are then a positive multiple of 16.
+  const int32_t* ends = nullptr;
   const uint8_t* grad = nullptr;    // E4M3 [n, columns]
   const uint8_t* values = nullptr;  // E4M3 [k, columns]
   const float* grad_multiplier = nullptr;
   const float* values_multiplier = nullptr;
   float* out = nullptr;  // [num_experts, n, k]
-  bool add = false;
+  bool add = false;      // the product may be rounded to BF16 before it is added
 };
 
-// The FP8 backward GEMMs of experts.
+// The FP8 backward GEMMs of experts. One weight counts as one expert.
 class ExpertGradientKernels {
  public:
   ExpertGradientKernels() = default;

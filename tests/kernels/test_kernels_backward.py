@@ -11,6 +11,8 @@ from conformance import (
     swiglu,
 )
 
+from minite._native.gemm import PackedLinear
+
 FP32_SUM = {"rms": 1e-4, "each": 1e-3}
 
 
@@ -133,3 +135,28 @@ def test_cast_fp8(target, rows, k):
     assert_same("plain", plain, expected)
     assert_same("transposed", transposed, torch.nn.functional.pad(expected.T, (0, -rows % 16)))
     assert_close("multiplier", multiplier, 1 / scale, rms=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k"),
+    [
+        (300, 48, 80),
+        pytest.param(5, 2064, 4112, marks=pytest.mark.large),
+        pytest.param(2100, 4880, 2064, marks=pytest.mark.large),
+    ],
+)
+def test_an_fp8_weight_gradient_is_added_to_the_total(target, rows, n, k):
+    policy = {"weights": "fp8", "activations": "fp8", "backward": "fp8", "backend": target.name}
+    layer = PackedLinear("layer", policy, [n, k], torch.device(target.device))
+    weight, x, grad = target.normal(n, k), target.normal(rows, k), target.normal(rows, n)
+    layer.pack(weight)
+
+    def gradient(total):
+        options = {"wants_input": False, "wants_weight": True, "total": total}
+        return layer.backward((x, None, None, None), weight, grad, **options)[1]
+
+    before = target.normal(n, k, scale=30, dtype=torch.float32)
+    total = before.clone()
+    gradient(total)
+    assert_close("against a gradient alone", total - before, gradient(None))
+    assert_close("against float64", total - before, grad.double().T @ x.double(), rms=0.045, each=1)

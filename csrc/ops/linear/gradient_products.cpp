@@ -152,14 +152,16 @@ at::Tensor add_fp8_weight_gradient(const Engine& engine, const at::Tensor& total
                                    const at::Tensor& ends) {
   const ProfileRange range("minite::gemm");
   const ExpertGradientKernels* own = engine.kernels->expert_gradients;
-  if (own == nullptr || !ends.defined()) {
-    return add_to(engine, total, torch_fp8_weight_gradient(grad, values, ends));
-  }
   const int64_t n = grad.transposed.size(0);
   const int64_t k = values.transposed.size(0);
-  at::Tensor out =
-      total.defined() ? total : allocate({ends.size(0), n, k}, at::kFloat, engine.device);
-  own->weight({.num_experts = static_cast<int32_t>(ends.size(0)),
+  // For one weight, torch's GEMM is as fast if nothing is added, and faster if the weight is small.
+  constexpr int64_t kFillsTheCard = 1 << 23;
+  if (own == nullptr || !(ends.defined() || (total.defined() && n * k >= kFillsTheCard))) {
+    return add_to(engine, total, torch_fp8_weight_gradient(grad, values, ends));
+  }
+  const int64_t experts = ends.defined() ? ends.size(0) : 1;
+  at::Tensor out = total.defined() ? total : allocate({experts, n, k}, at::kFloat, engine.device);
+  own->weight({.num_experts = static_cast<int32_t>(experts),
                .n = n,
                .k = k,
                .columns = grad.transposed.size(1),

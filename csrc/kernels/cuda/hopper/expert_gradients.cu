@@ -1,5 +1,5 @@
-// The FP8 backward GEMMs of experts. Unlike torch's, these write the weights' gradient as FP32,
-// which saves a pass over all the experts.
+// The FP8 backward GEMMs of experts, and of a single weight whose gradient is added to another.
+// Unlike torch's, these write or add to the FP32 gradient themselves, which saves a pass over it.
 #include "kernels/cuda/families.h"
 #include "kernels/cuda/hopper/dense_weights.cuh"
 #include "kernels/cuda/hopper/entries.h"
@@ -10,6 +10,7 @@ namespace {
 
 // A pair of blocks takes a square of one expert's gradient, and sums over that expert's rows. Each
 // block has half of the square's output features, and loads half of its input features for both.
+template <bool kAdds>
 struct WeightGradient {
   static constexpr int kSide = 256;
   static constexpr int kHalf = kSide / 2;
@@ -29,7 +30,7 @@ struct WeightGradient {
     CUtensorMap values;
     ExpertWeightGradientArgs args;
     int squares_across;
-    int squares_each;
+    int squares_down;
   };
 
   struct Square {
@@ -45,14 +46,19 @@ struct WeightGradient {
 
   __device__ __forceinline__ bool find(int round, Square& square) const {
     const int index = (round * gridDim.x + blockIdx.x) / 2;
-    const int expert = index / params.squares_each;
+    const int each = params.squares_across * params.squares_down;
+    const int expert = index / each;
     if (expert >= params.args.num_experts) return false;
-    const int within = index % params.squares_each;
-    const int first = expert == 0 ? 0 : params.args.ends[expert - 1];
-    square = {expert,
-              within / params.squares_across * kSide + static_cast<int>(blockIdx.x % 2) * kHalf,
-              within % params.squares_across * kSide, first,
-              (params.args.ends[expert] - first) / kTileRowBytes};
+    const int32_t* ends = params.args.ends;
+    const int first = expert == 0 ? 0 : ends[expert - 1];
+    const int end = ends == nullptr ? static_cast<int>(params.args.columns) : ends[expert];
+    // The shorter side runs fastest, so the squares of a round share more of their operands.
+    const bool wide = params.squares_across > params.squares_down;
+    const int side = wide ? params.squares_down : params.squares_across;
+    const int fast = index % each % side;
+    const int slow = index % each / side;
+    square = {expert, (wide ? fast : slow) * kSide + static_cast<int>(blockIdx.x % 2) * kHalf,
+              (wide ? slow : fast) * kSide, first, ceil_div(end - first, kTileRowBytes)};
     return true;
   }
 
@@ -74,52 +80,105 @@ struct WeightGradient {
     }
   }
 
-  __device__ __forceinline__ void store(const float (&sums)[kSide / 2], const Square& square,
-                                        int warpgroup, float scale) const {
+  // This thread's upper row of the gradient. n is a multiple of 16, so its lower one, eight on, is
+  // inside the matrix just if this one is.
+  static __device__ __forceinline__ int own_row(const Square& square) {
+    return square.top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  }
+
+  __device__ __forceinline__ float* row_start(const Square& square) const {
     const ExpertWeightGradientArgs& args = params.args;
-    const int thread = threadIdx.x % kWarpgroupThreads;
-    const int top =
-        square.top + warpgroup * kWarpgroupFeatures + thread / 32 * 16 + thread % 32 / 4;
-    if (top >= args.n) return;  // n is a multiple of 16, so both of a thread's rows are in or out
-    const int left = square.left + thread % 4 * 2;
-    float* out = args.out + (square.expert * args.n + top) * args.k + left;
+    return args.out + (square.expert * args.n + own_row(square)) * args.k + square.left;
+  }
+
+  __device__ __forceinline__ int columns_inside(const Square& square) const {
+    return own_row(square) < params.args.n ? static_cast<int>(params.args.k) - square.left : 0;
+  }
+
+  __device__ __forceinline__ void store(const float (&sums)[kSide / 2], const Square& square,
+                                        float scale) const {
+    float* out = row_start(square) + threadIdx.x % 4 * 2;
+    const int columns = columns_inside(square);
 #pragma unroll
     for (int i = 0; i < kSide / 2; i += 2) {
-      if (left + i / 4 * 8 >= args.k) break;
-      auto* place = reinterpret_cast<float2*>(out + i / 2 % 2 * 8 * args.k + i / 4 * 8);
-      const float2 pair{sums[i] * scale, sums[i + 1] * scale};
-      // No other thread adds to this place: the atomic only saves waiting for a load.
-      if (args.add) {
-        atomicAdd(place, pair);
-      } else {
-        __stcs(place, pair);
-      }
+      if (i / 4 * 8 >= columns) break;
+      __stcs(reinterpret_cast<float2*>(out + i / 2 % 2 * 8 * params.args.k + i / 4 * 8),
+             {sums[i] * scale, sums[i + 1] * scale});
+    }
+  }
+
+  // A square's result waits in registers, and is added in chunks of 16 columns while the next
+  // square is summed. Only BF16 leaves room for both; it rounds 16 times finer than the operands.
+  struct Waiting {
+    uint32_t pairs[kSide / 4];
+    float* out;
+    int columns;
+  };
+
+  __device__ __forceinline__ void hold(Waiting& waiting, const float (&sums)[kSide / 2],
+                                       const Square& square, float scale) const {
+#pragma unroll
+    for (int i = 0; i < kSide / 4; ++i)
+      waiting.pairs[i] = pack_bf16(sums[2 * i] * scale, sums[2 * i + 1] * scale);
+    waiting.out = row_start(square) + threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
+    waiting.columns = columns_inside(square);
+  }
+
+  // Neighbouring lanes trade pairs, so that each has four columns in a row. No other thread adds to
+  // them: the atomic only saves waiting for a load.
+  __device__ __forceinline__ void add_chunk(const Waiting& waiting, int chunk) const {
+    const bool odd = threadIdx.x % 2 == 1;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t left = waiting.pairs[4 * chunk + i];
+      const uint32_t right = waiting.pairs[4 * chunk + 2 + i];
+      const uint32_t taken = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      const uint32_t low = odd ? taken : left;
+      const uint32_t high = odd ? right : taken;
+      asm volatile(
+          "{ .reg .pred p; setp.gt.s32 p, %5, %6;\n"
+          "@p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+              waiting.out + 8 * i * params.args.k + 16 * chunk),
+          "f"(low_bf16(low)), "f"(high_bf16(low)), "f"(low_bf16(high)), "f"(high_bf16(high)),
+          "r"(waiting.columns), "r"(16 * chunk));
     }
   }
 
   __device__ void multiply(int warpgroup) const {
+    constexpr int kChunks = kAdds ? kSide / 16 : 1;
     const float scale = *params.args.grad_multiplier * *params.args.values_multiplier;
     RingPosition ring;
     Square square;
+    Waiting waiting{};
     for (int round = 0; find(round, square); ++round) {
       float sums[kSide / 2];
-      claim(sums);
+      claim<kAdds>(sums);
       int previous = 0;
       const auto release = [&](bool wanted) {
         memory.empty[previous].arrive_as_warp_in_pair(wanted);
       };
+      int step = 0;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll 1
-      for (int step = 0; step < square.steps; ++step, ring.advance(kStages)) {
-        memory.full[ring.stage].wait(ring.phase);
-        multiply_steps<E4M3Weights, kSide>(sums, &memory.grads[ring.stage][warpgroup], {},
-                                           tile_descriptor(memory.values[ring.stage]), step > 0,
-                                           [&] { release(step > 0); });
-        previous = ring.stage;
+        for (; step < ceil_div(square.steps * (chunk + 1), kChunks);
+             ++step, ring.advance(kStages)) {
+          memory.full[ring.stage].wait(ring.phase);
+          multiply_steps<E4M3Weights, kSide>(sums, &memory.grads[ring.stage][warpgroup], {},
+                                             tile_descriptor(memory.values[ring.stage]), step > 0,
+                                             [&] { release(step > 0); });
+          previous = ring.stage;
+        }
+        if constexpr (kAdds) add_chunk(waiting, chunk);
       }
       wgmma_wait<0>();
       pin(sums);
       release(true);
-      store(sums, square, warpgroup, scale);
+      kAdds ? hold(waiting, sums, square, scale) : store(sums, square, scale);
+    }
+    if constexpr (kAdds) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) add_chunk(waiting, chunk);
     }
   }
 
@@ -148,9 +207,25 @@ struct WeightGradient {
   }
 };
 
-__global__ void __launch_bounds__(WeightGradient::kThreads, 1)
-    expert_weight_gradient(const __grid_constant__ WeightGradient::Params params) {
-  WeightGradient{params, block_memory<WeightGradient::Memory>()}.run();
+template <typename Gemm>
+__global__ void __launch_bounds__(Gemm::kThreads, 1)
+    weight_gradient_kernel(const __grid_constant__ typename Gemm::Params params) {
+  Gemm{params, block_memory<typename Gemm::Memory>()}.run();
+}
+
+template <typename Gemm>
+void weight_gradient(const ExpertWeightGradientArgs& args, Stream stream) {
+  const auto across = static_cast<int>(ceil_div(args.k, Gemm::kSide));
+  const auto down = static_cast<int>(ceil_div(args.n, Gemm::kSide));
+  const typename Gemm::Params params{tile_map(args.grad, 1, args.n, args.columns, Gemm::kHalf),
+                                     tile_map(args.values, 1, args.k, args.columns, Gemm::kHalf),
+                                     args, across, down};
+  const LaunchShape shape{
+      .grid = dim3(2 * std::min(across * down * args.num_experts, multiprocessors() / 2)),
+      .block = Gemm::kThreads,
+      .shared_bytes = sizeof(typename Gemm::Memory),
+      .cluster = 2};
+  launch("weight_gradient", weight_gradient_kernel<Gemm>, shape, stream, params);
 }
 
 class HopperExpertGradients final : public ExpertGradientKernels {
@@ -160,18 +235,8 @@ class HopperExpertGradients final : public ExpertGradientKernels {
   }
 
   void weight(const ExpertWeightGradientArgs& args, Stream stream) const override {
-    constexpr int kSide = WeightGradient::kSide;
-    const auto across = static_cast<int>(ceil_div(args.k, kSide));
-    const auto each = static_cast<int>(ceil_div(args.n, kSide)) * across;
-    const WeightGradient::Params params{tile_map(args.grad, 1, args.n, args.columns, kSide / 2),
-                                        tile_map(args.values, 1, args.k, args.columns, kSide / 2),
-                                        args, across, each};
-    const LaunchShape shape{
-        .grid = dim3(2 * std::min(each * args.num_experts, multiprocessors() / 2)),
-        .block = WeightGradient::kThreads,
-        .shared_bytes = sizeof(WeightGradient::Memory),
-        .cluster = 2};
-    launch("expert_weight_gradient", expert_weight_gradient, shape, stream, params);
+    args.add ? weight_gradient<WeightGradient<true>>(args, stream)
+             : weight_gradient<WeightGradient<false>>(args, stream);
   }
 };
 
