@@ -243,3 +243,14 @@ def test_streamed_chunks_match_prefill_bitwise(target, shape, short_rows):
     """Short rows fill the card, so a block of a long row has chunks for all four of its warps."""
     lengths = [16_390, 11_000, 8200, 3100, *range(1, 1 + short_rows)]
     check_decode(Sequences(target, shape, lengths, "nvfp4"), steps=12, last=12)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "lengths",
+    [range(1120, 1190), range(2045, 2062), [9000, 4355, *range(2, 2600, 130)]],
+    ids=["over-a-wave", "into-long-chunks", "ragged"],
+)
+def test_tapering_runs_match_prefill_bitwise(target, lengths):
+    """Rows pass from equal runs to tapering ones, and rows that start idle change the others'."""
+    check_decode(Sequences(target, (16, 8, 128), list(lengths), "fp8"), steps=12, last=12)

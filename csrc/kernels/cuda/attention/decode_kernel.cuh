@@ -2,7 +2,7 @@
 //
 // A block takes a run of chunks for the query heads of one KV head. Its four warps share a tile's
 // keys for the scores, and its dimensions for the values. Where several blocks share a context, the
-// last to finish merges the chunks in order.
+// last to finish merges the chunks in order. Their runs are equal, or taper.
 //
 // With kBulk, Hopper's copy engine brings whole pages into a ring of three tiles. Without, all
 // threads copy into two tiles, which fit the shared memory of any card. The bits are the same.
@@ -22,6 +22,7 @@
 #include "kernels/cuda/attention/decode_tile.cuh"
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
+#include "kernels/cuda/attention/taper.cuh"
 #include "kernels/cuda/hopper/async.cuh"
 #include "kernels/cuda/hopper/pace.cuh"
 
@@ -52,6 +53,7 @@ struct Params {
   int group;         // query heads for each KV head
   int teams;         // of a group
   int least_splits;  // of a context, to fill the card
+  int taper_slots;   // 0: all runs are equal
   int page_cycles;   // the pace of early loads
 };
 
@@ -75,13 +77,16 @@ struct Decode {
   static constexpr int kEarlyDelay = 1000;
   static constexpr bool kHasScales = kFormat == KvFormat::kNvfp4;
   static constexpr bool kStreams = kBulk && kFormat == KvFormat::kNvfp4;
+  // The other caches gain nothing: BF16 runs are short already, and streams want equal ones.
+  static constexpr bool kTapers = kBulk && kFormat == KvFormat::kFp8;
   using Pages = PageStream<kDim>;
 
   struct Memory {
     Tile ring[kStreams ? 4 : kStages];  // keys and values take turns; a stream has one to itself
     QueryOperands<kDim> queries;
-    uint4 weights[4][32];                         // for each quarter of a tile and each lane
-    WideScales<kDim> scales[kHasScales ? 8 : 1];  // of keys and values, for each warp
+    uint4 weights[4][32];  // for each quarter of a tile and each lane
+    // Of keys and values, for each warp. Without them, two FP8 blocks just fit beside a GEMM's.
+    uint4 scales[kHasScales ? 8 : 1][kHasScales ? Tile::kWideScales : 1];
     float4 parts[32];
     float4 largest[kQueryRows];
     Barrier full[kStages];
@@ -112,14 +117,9 @@ struct Decode {
   const int hidden_chunks = chunks_before(hidden_tiles + 1) - 1;
   const int seen_tiles = all_tiles - hidden_tiles;
   const int seen_chunks = all_chunks - hidden_chunks;
-  const unsigned splits =
-      min(gridDim.z, max(min(params.least_splits, seen_chunks), seen_tiles / kSplitTiles));
-  const int first_chunk =
-      kWindow && blockIdx.z == 0
-          ? hidden_chunks
-          : chunks_before(hidden_tiles + min(blockIdx.z, splits) * seen_tiles / splits);
-  const int end_chunk =
-      chunks_before(hidden_tiles + min(blockIdx.z + 1, splits) * seen_tiles / splits);
+  const ChunkRun own_run = choose_run();
+  const int first_chunk = own_run.first;
+  const int end_chunk = own_run.end;
   // Each warp streams `share` of the block's first tiles. All four work together on the others,
   // among which is the new token's.
   const int share =
@@ -136,6 +136,24 @@ struct Decode {
   MergedSoftmax merged;
   float values[kSlices][2][4] = {};
   float totals[kSlices][8] = {};
+
+  __device__ __forceinline__ ChunkRun choose_run() const {
+    const unsigned splits =
+        min(gridDim.z, max(min(params.least_splits, seen_chunks), seen_tiles / kSplitTiles));
+    if constexpr (kTapers) {
+      static_assert(!kWindow && kMaxSplits <= 32);
+      if (params.taper_slots > 0) {
+        const Taper taper =
+            Taper::of(args.input.positions, gridDim.y, gridDim.x, params.taper_slots);
+        if (taper.pays(all_tiles, splits)) return taper.run(all_tiles, blockIdx.z, gridDim.z);
+      }
+    }
+    const auto border = [&](unsigned split) {
+      return chunks_before(hidden_tiles + min(split, splits) * seen_tiles / splits);
+    };
+    return {kWindow && blockIdx.z == 0 ? hidden_chunks : border(blockIdx.z),
+            border(blockIdx.z + 1)};
+  }
 
   // Turns count this block's tiles twice over: keys, then values. A lane loads one page of a turn.
   __device__ __forceinline__ int page_for(int turn) const {
@@ -244,7 +262,7 @@ struct Decode {
     return memory.ring[turn % kStages];
   }
 
-  __device__ __forceinline__ WideScales<kDim>& scales(bool is_values) const {
+  __device__ __forceinline__ uint4* scales(bool is_values) const {
     return memory.scales[kHasScales ? 2 * warp + is_values : 0];
   }
 
@@ -533,14 +551,20 @@ void launch_decode(const DecodeArgs& args, Stream stream) {
   const int teams = ceil_div(group, Kernel::kTeamHeads);
   int tiles = static_cast<int>(ceil_div(args.max_pages * kPageTokens, kTileKeys));
   if (shape.window > 0) tiles = std::min(tiles, shape.window / kTileKeys + 2);
-  const int to_fill = static_cast<int>(Kernel::kResident * multiprocessors() /
-                                       (args.input.rows * shape.kv_heads * teams));
-  const int least_splits = std::clamp(to_fill, 1, ceil_div(tiles, kShortChunkTiles));
-  const int splits = std::min(std::max(least_splits, tiles / Kernel::kSplitTiles), kMaxSplits);
-  const Params params{
-      args,         ScratchLayout(shape, args.max_pages),
-      group,        teams,
-      least_splits, turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page))};
+  const int slots = Kernel::kResident * multiprocessors();
+  const int64_t contexts = args.input.rows * shape.kv_heads * teams;
+  const int least_splits =
+      std::clamp(static_cast<int>(slots / contexts), 1, ceil_div(tiles, kShortChunkTiles));
+  const int tapered = Kernel::kTapers ? Taper::most_runs(slots, contexts, tiles) : 0;
+  const int splits =
+      std::min(std::max({least_splits, tiles / Kernel::kSplitTiles, tapered}), kMaxSplits);
+  const Params params{args,
+                      ScratchLayout(shape, args.max_pages),
+                      group,
+                      teams,
+                      least_splits,
+                      tapered > 1 ? slots : 0,
+                      turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page))};
   const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
                          .block = kThreads,
                          .shared_bytes = sizeof(typename Kernel::Memory),

@@ -17,11 +17,6 @@ namespace minite::cuda {
 template <int kDim>
 using QueryOperands = uint4[kDim / 16][32 * kSliceDim<kDim> / kDim];
 
-// The block scales of the part of a tile that one warp multiplies, in runs of eight. Several lanes
-// use each, so the warp widens them once for all.
-template <int kDim>
-using WideScales = uint4[kDim / kSliceDim<kDim> * 32];
-
 // One strip of 32 tokens, eight tokens to a word. A lane gets units 2 * (lane % 4) and the next of
 // token lane / 4; transposed, it gets unit lane / 4 of tokens 2 * (lane % 4) and the next.
 template <bool kTransposed>
@@ -39,12 +34,14 @@ struct DecodeTile {
   static constexpr int kPerUnit = Page::kPerUnit;
   static constexpr int kSlices = kDim / kSliceDim<kDim>;
   using Queries = QueryOperands<kDim>;
-  using Scales = WideScales<kDim>;
+  // The runs of eight block scales in the part of a tile that one warp multiplies. Several lanes
+  // use each, so the warp widens them once for all.
+  static constexpr int kWideScales = kSlices * 32;
 
   Page pages[kTileKeys / kPageTokens];
 
   // For a quarter of the keys, or for 32 dimensions in each slice of the values.
-  __device__ __forceinline__ void widen_scales(Scales& wide, bool is_values, int share) const {
+  __device__ __forceinline__ void widen_scales(uint4* wide, bool is_values, int share) const {
     if constexpr (kFormat == KvFormat::kNvfp4) {
       const int lane = threadIdx.x % 32;
       const uint8_t* run =
@@ -108,7 +105,7 @@ struct DecodeTile {
 
   // As keys: q . k for one quarter of the tile.
   __device__ __forceinline__ void score(float (&scores)[8], const Queries& queries,
-                                        const Scales& wide, int quarter) const {
+                                        const uint4* wide, int quarter) const {
     float sums[4][4] = {};
 #pragma unroll
     for (int part = 0; part < kDim / 32; ++part) {
@@ -132,7 +129,7 @@ struct DecodeTile {
   // sums[j][i]. With kPartial, only the first `tokens` of the quarter have been written.
   template <bool kPartial>
   __device__ __forceinline__ void accumulate(float (&sums)[2][4], const uint4& weights,
-                                             const Scales& wide, int quarter, int part,
+                                             const uint4* wide, int quarter, int part,
                                              int tokens) const {
     uint32_t pairs[4][4];
     const int slice = kSlices > 1 ? part / 4 : 0;
