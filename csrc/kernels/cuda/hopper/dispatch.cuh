@@ -89,10 +89,11 @@ template <typename Weights, int kTokens>
 void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
   if (segments.count == 1 && overflows_card(args, segments, kTokens))
     return split_gemm<Weights, kTokens, 3>(args, kSplitMemory, stream);
-  // The rest of the shared memory lets attention load its keys beside this kernel.
+  // The rest of the shared memory lets attention load its keys beside this kernel. No attention
+  // follows one that narrows its rows.
   constexpr int kLess = (kTokens > 16 ? 170 : 120) * 1024;
-  split_gemm<Weights, kTokens, 2>(args, Weights::kPacked && kTokens <= 64 ? kLess : kSplitMemory,
-                                  stream);
+  const bool shares = Weights::kPacked && kTokens <= 64 && (kTokens > 16 || args.n >= args.k);
+  split_gemm<Weights, kTokens, 2>(args, shares ? kLess : kSplitMemory, stream);
 }
 
 // The tiles of 128 tokens from which a tiled GEMM wins. They must fill half of the card, or a

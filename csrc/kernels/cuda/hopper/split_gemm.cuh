@@ -33,7 +33,10 @@ struct SplitGemm {
                                                          (kSteps > 1 ? 24 + 4 * kSteps : 0);
   // Steps that load at once, before pacing sets in. BF16 weights do best with one large burst.
   static constexpr int kFirstSteps = Weights::kPacked ? 2 : 8;
-  static constexpr int kSlowdown = Weights::kPacked ? 1 : 7;
+  // The narrowest FP8 products wait for their tokens more than for their weights.
+  static constexpr double kSlowdown = !Weights::kPacked                              ? 7
+                                      : Weights::kElementBytes == 1 && kTokens <= 16 ? 1.4
+                                                                                     : 1;
   static constexpr int kMaxStages = 32;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kWeightBytes = kWarpgroups * sizeof(typename Weights::Tile);
@@ -324,7 +327,7 @@ void split_gemm(const GemmArgs& args, int budget, Stream stream) {
       segments,
       stages,
       args.rows <= kTokens ? Reuse::kNone : Reuse::kLikely,
-      turn_cycles(running * sizeof(typename Weights::Tile)) * Gemm::kSlowdown};
+      static_cast<int>(turn_cycles(running * sizeof(typename Weights::Tile)) * Gemm::kSlowdown)};
   const LaunchShape shape{.grid = grid,
                           .block = Gemm::kThreads,
                           .shared_bytes = static_cast<size_t>(
