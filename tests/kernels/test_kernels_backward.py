@@ -147,8 +147,8 @@ def test_cast_fp8(target, rows, k):
 )
 def test_an_fp8_weight_gradient_is_added_to_the_total(target, rows, n, k):
     policy = {"weights": "fp8", "activations": "fp8", "backward": "fp8", "backend": target.name}
-    layer = PackedLinear("layer", policy, [n, k], torch.device(target.device))
     weight, x, grad = target.normal(n, k), target.normal(rows, k), target.normal(rows, n)
+    layer = PackedLinear("layer", policy, [n, k], weight.device)
     layer.pack(weight)
 
     def gradient(total):
