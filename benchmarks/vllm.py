@@ -2,8 +2,8 @@
 
     python benchmarks/vllm.py [long-tail | FILE.json] [--shape NAME] [--fp8] [--fp8-cache]
 
-Run it in vLLM's own environment: it needs this checkout, but no build of minite. It has not been
-run with vLLM. Compare its time with `time_rollout`.
+Run it in vLLM's own environment: it needs this checkout, but no build of minite. Compare its time
+with `time_rollout`.
 """
 
 import argparse
