@@ -8,7 +8,7 @@ model:
 data:
   path: dapo-math-17k.parquet # In verl's layout, with each problem once.
 reward: math
-recipe: nvfp4-fast
+recipe: nvfp4-fast # Before sm_89: nvfp4,kv_cache=fp8
 warm_start:
   steps: 400
 steps: 600
@@ -19,4 +19,4 @@ rollout:
   n: 16
   max_new_tokens: 16384
 optim:
-  lr: 1.0e-6 # The paper's. In docs/study.md, small W4A4 models needed twice BF16's rate.
+  lr: 1.0e-6 # The paper's. In docs/study.md, small W4A4 models needed 2 to 3 times BF16's rate.

@@ -52,7 +52,8 @@ void score_backward_with_entropy(const ScoreBackwardInput& input, const at::Tens
 
 }  // namespace
 
-HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets) {
+HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets,
+                    bool for_backward) {
   const ProfileRange range("minite::head");
   HeadResult result{.input = final_norm(decoder, input)};
   const int64_t rows = result.input.rows;
@@ -67,7 +68,8 @@ HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& 
     log_probs.push_back(scores.log_probs);
     entropy.push_back(scores.entropy);
     log_sum_exp.push_back(scores.log_sum_exp);
-    result.logits.push_back(first + kKeptChunks * step >= rows ? logits : at::Tensor());
+    const bool kept = for_backward && first + kKeptChunks * step >= rows;
+    result.logits.push_back(kept ? logits : at::Tensor());
   }
   result.log_probs = at::cat(log_probs);
   result.entropy = at::cat(entropy);

@@ -21,7 +21,8 @@ struct Targets {
   float temperature;
 };
 
-HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets);
+HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& targets,
+                    bool for_backward);
 
 // FP32 [rows].
 struct HeadGradients {

@@ -174,7 +174,7 @@ std::vector<at::Tensor> ScoringPass::head(const Hidden& input, const Masters& ma
   const int64_t block = decoder.config.num_layers() + 1;
   const bool tracked = enter(block, input, masters);
   const OpScope scope(decoder.engine.device);
-  const HeadResult result = run_head(decoder, batch_->scored(input), batch_->targets);
+  const HeadResult result = run_head(decoder, batch_->scored(input), batch_->targets, tracked);
   std::vector<at::Tensor> outputs{result.log_probs, result.entropy};
   if (entropy_gradient) outputs = {at::stack(outputs)};
   if (!tracked) return outputs;

@@ -109,7 +109,7 @@ def test_attend(target, groups, heads, kv_heads, dim):
 @pytest.mark.parametrize("groups", [[[3]], [[2, 3]], [[4, 0]], []])
 def test_attend_needs_groups_that_cover_its_rows(target, groups):
     x = target.normal(4, 1, 128)
-    with pytest.raises(ValueError, match="attend_backward: .* 4"):
+    with pytest.raises(ValueError, match=r"attend_backward: .* 4"):
         target.attend_backward(x, x, x, x, groups)
 
 

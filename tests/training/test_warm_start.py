@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import minite
 from minite.ptq.distillation import Distiller
+from minite.quant.recipe import check_backward
 
 WARM = ("warm_start.steps=4", "warm_start.prompts=4", "warm_start.spare=0.3")
 
@@ -82,6 +83,16 @@ def test_a_run_tells_its_kl_and_what_to_do(cli, tiny_run, monkeypatch, recipe, l
 def test_bf16_has_nothing_to_warm_up(cli, tiny_run):
     status, _, said = cli("train", *tiny_run, *WARM, "recipe=bf16")
     assert status == 2 and "quantises nothing" in said
+
+
+def test_a_backward_mode_that_the_card_lacks_is_refused_first(cli, tiny_run, monkeypatch):
+    def on_ampere(name, policy, grouped, _):
+        check_backward(name, policy, grouped, torch.device("cuda"))
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.setattr("minite.ptq.warm_up.check_backward", on_ampere)
+    status, _, said = cli("train", *tiny_run, *WARM, "recipe=nvfp4-fast")
+    assert status == 2 and "needs sm_89" in said and "warm start: step" not in said
 
 
 @pytest.mark.parametrize("mode", ["dequantized", "fp8"])

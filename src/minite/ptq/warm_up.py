@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from minite._native import resolve_device
@@ -17,13 +18,14 @@ from minite.distributed.ranks import Ranks
 from minite.model import Model
 from minite.model.divergence import Text, divergence, logits_of
 from minite.model.lora import LoraLike
+from minite.model.store import plan
 from minite.optim import OptimOptions
 from minite.ptq.corpus import Corpus
 from minite.ptq.distillation import Distiller
 from minite.ptq.rounding import fit_rounding
 from minite.ptq.smoothing import smooth
 from minite.ptq.sparing import check_fallback, spare
-from minite.quant.recipe import Recipe
+from minite.quant.recipe import Recipe, check_backward
 from minite.runs.checkpoints import Saved, numbered
 from minite.runs.model_state import load_model_state, load_moments, moments_of, save_model_state
 from minite.runs.shared_folder import replacing_together
@@ -89,6 +91,10 @@ class WarmStart:
         options, ranks = self.options, self.ranks
         check_quantises(recipe)
         teacher = Model.from_pretrained(source, "bf16", ranks.device, masters=False)
+        # The student may have another backward mode, and RL must not be the first to refuse this.
+        for slot in filter(lambda slot: slot.policy, chain(*plan(teacher.config, recipe))):
+            for name in slot.shapes:
+                check_backward(name, slot.policy, ".experts." in name, ranks.device)
         corpus = Corpus(teacher, data, options.max_new_tokens, options.seed)
         student = model_class(ranks, self.lora).from_pretrained(
             source, student_recipe(recipe), ranks.device, masters=True, lora=self.lora

@@ -20,7 +20,7 @@ PROMPT_TOKENS = 256
 """Assumed where the data has not been read."""
 
 _VALUE_BYTES = {"bf16": 2, "fp8": 1, "nvfp4": 9 / 16}
-_MAX_LOGITS = 640_000_000  # that the head holds at once on a GPU
+_MAX_LOGITS = 640_000_000  # in one chunk of the head, on a GPU
 # The CUDA context, libraries' workspaces and what the allocator cannot reuse.
 _RESERVE_BYTES, _RESERVE_SHARE = GIB, 0.03
 
@@ -254,7 +254,7 @@ def _activation_bytes(
     if not recompute and not traced and not model.gelu:  # SwiGLU's values are made again.
         kept -= model.intermediate_size * (model.num_layers - len(model.sparse_layers))
     in_a_layer = tokens * max(widths) * (1.5 if recompute else 0.5)
-    # Logits that fit one chunk are kept, beside their gradient.
+    # Two chunks of logits at most. A small pass is given room for its own twice over.
     in_the_head = min(2 * tokens * model.vocab_size, 2 * _MAX_LOGITS) + 6 * tokens * hidden
     return 2 * (tokens * kept + max(in_a_layer, in_the_head)), 3 * tokens * max(widths)
 
