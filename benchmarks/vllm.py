@@ -97,7 +97,7 @@ def main() -> None:
         prompts += [draws.choices(vocabulary, k=workload.prompt_tokens)] * len(group)
     with tempfile.TemporaryDirectory() as folder:
         engine = start(folder, options, workload)
-        seconds_for(engine, prompts, [1 + length // 32 for length in workload.lengths])
+        seconds_for(engine, prompts, workload.warm_up_lengths)
         times = [seconds_for(engine, prompts, workload.lengths) for _ in range(options.repeats)]
     seconds = median(times)
     result = {"vllm": version, **vars(options), "time_rollout": seconds}

@@ -18,8 +18,8 @@ from minite.support.errors import InputError
 from minite.support.race import Trial, race
 
 
-def run(device, *arguments):
-    options = ["--shape", "tiny", "--device", device, "--json"]
+def run(device, *arguments, shape="tiny"):
+    options = ["--shape", shape, "--device", device, "--json"]
     result = CliRunner().invoke(app, [*arguments, *options], catch_exceptions=False)
     return result.exit_code, json.loads(result.stdout)
 
@@ -94,6 +94,14 @@ def test_a_workload_meets_bf16_and_fp8_with_equal_and_unequal_caches(device, wor
         *("bf16", "bf16,kv_cache=fp8", "fp8,backward=fp8", "fp8,kv_cache=fp8,backward=fp8"),
         *("bf16", "fp8"),
     ]
+
+
+@pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
+def test_a_workload_is_sampled_alone(device, workload, shape):
+    status, result = run(device, "bench", f"sampler:{workload}", "--repeats", "1", shape=shape)
+    assert status == 0 and len(result["rows"]) == 2
+    for row in result["rows"]:
+        assert row["ours"] * row["ours_details"]["tokens_per_s"] == pytest.approx(2 + 40 + 3 + 1)
 
 
 def test_the_long_tail_is_the_one_that_the_manual_describes():

@@ -19,7 +19,6 @@ from minite.optim import ClippedAdamW, OptimOptions
 from minite.quant.recipe import Recipe
 from minite.rollout.batches import Rollout
 from minite.support.clock import seconds_for, timed
-from minite.support.errors import InputError
 from minite.support.race import Side, Trial, race
 from minite.training.balance import count_tokens
 from minite.training.learner import Learner
@@ -76,18 +75,12 @@ class Step:
 
     def __init__(self, bench: Workbench, workload: Workload) -> None:
         self.bench, self.name, self.lengths = bench, workload.name, workload.lengths
-        self.answers = len(workload.groups[0])
-        if (longest := workload.prompt_tokens + max(self.lengths)) > bench.config.max_positions:
-            raise InputError(
-                f"{self.name} has a sequence of {longest} tokens, but the model has "
-                f"{bench.config.max_positions} positions: choose another workload or model"
-            )
-        self.prompt_tokens = bench.random_tokens(len(workload.groups), workload.prompt_tokens)
+        self.answers, self._warm_up_lengths = len(workload.groups[0]), workload.warm_up_lengths
+        self.prompt_tokens = bench.prompts_for(workload)
         self.optimizer = make_optimizer(bench)
 
     def prepare(self, recipe: str) -> Callable[[bool], dict[str, float]]:
-        """A function that runs the step and returns its metrics. Given True, it warms up instead,
-        on short answers that pass through the same batch sizes."""
+        """A function that runs the step and returns its metrics. Given True, it only warms up."""
         model = self.bench.model(recipe)
         learner = make_learner(self.bench, model, self.optimizer)
         own_tokens = sum(length + SPARE_CACHE_TOKENS for length in self.lengths)
@@ -96,7 +89,7 @@ class Step:
         sampler = Sampler(model, cache_tokens=None if may_not_fit else all_tokens)
 
         def run(warm_up: bool) -> dict[str, float]:
-            lengths = [1 + length // 32 for length in self.lengths] if warm_up else self.lengths
+            lengths = self._warm_up_lengths if warm_up else self.lengths
             metrics: dict[str, float] = {}
             with timed(metrics, "rollout", model.device):
                 done = sampler.generate(self.prompt_tokens, self.answers, lengths, ignore_eos=True)

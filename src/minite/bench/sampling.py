@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from minite.bench import outside
+from minite.bench import outside, workloads
 from minite.bench.clocks import memory_bandwidth
 from minite.bench.rows import Row, compare
 from minite.bench.workbench import BF16_ENGINES, Workbench
@@ -51,6 +51,23 @@ def generate(bench: Workbench, batch: int, prompt: int, new_tokens: int) -> Iter
         tuple(BF16_ENGINES) if bench.on_gpu else ["transformers"],
         partial(outside.generate, bench, prompts, new_tokens),
     )
+
+
+def rollout(bench: Workbench, name: str) -> Iterator[Row]:
+    """The sampling of a workload's step, for a model whose update does not fit the device."""
+    work = workloads.find(name)
+    prompts = bench.prompts_for(work)
+
+    def trial(recipe: str) -> Trial:
+        bench.tidy()
+        sampler = Sampler(bench.sampling_model(recipe))
+        run = partial(sampler.generate, prompts, len(work.groups[0]), ignore_eos=True)
+        run(work.warm_up_lengths)
+        seconds = seconds_for(lambda: run(work.lengths), bench.device)
+        details = {"tokens_per_s": sum(work.lengths) / seconds}
+        return Trial(seconds, details | {"preemptions": sampler.stats.preemptions})
+
+    return bench.contest(f"sampler {work.name}", trial, [FP8_CACHE, "nvfp4"])
 
 
 def decode(bench: Workbench, batch: int, context: int) -> Iterator[Row]:

@@ -45,6 +45,7 @@ SUITES = {
     "experts": Suite({"TOKENS": layers.experts}, "32,16384", "32"),
     "moe": Suite({"TOKENS": layers.moe}, "16384", "256"),
 }
+_ON_WORKLOADS = {"sampler": sampling.rollout, "step": learning.workload_step}
 _ONLY_BY_NAME = ("triage", "experts", "moe")
 
 
@@ -66,9 +67,9 @@ def select(request: str, on_gpu: bool) -> list[Case]:
     suite = SUITES[name]
     cases = []
     for size in (sizes or (suite.on_gpu if on_gpu else suite.on_cpu)).split(","):
-        if name == "step" and (size == workloads.LONG_TAIL or size.endswith(".json")):
+        if name in _ON_WORKLOADS and (size == workloads.LONG_TAIL or size.endswith(".json")):
             workloads.find(size)  # A bad file is refused before anything is timed.
-            cases.append(Case(f"{name}:{size}", learning.workload_step, [size]))
+            cases.append(Case(f"{name}:{size}", _ON_WORKLOADS[name], [size]))
             continue
         readings = ((run, read_size(form, size)) for form, run in suite.forms.items())
         found = [Case(f"{name}:{size}", run, numbers) for run, numbers in readings if numbers]

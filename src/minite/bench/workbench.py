@@ -13,6 +13,7 @@ from minite._native import resolve_device
 from minite._native.recipes import placement
 from minite.bench.clocks import memory_bandwidth
 from minite.bench.rows import Row, compare
+from minite.bench.workloads import Workload
 from minite.model import Model, ModelConfig, files
 from minite.quant.recipe import Recipe
 from minite.runs.sources import Source
@@ -133,6 +134,15 @@ class Workbench:
         generator = torch.Generator().manual_seed(0)
         size = (rows, length)
         return torch.randint(self.config.vocab_size, size, generator=generator).tolist()
+
+    def prompts_for(self, workload: Workload) -> list[list[int]]:
+        longest = workload.prompt_tokens + max(workload.lengths)
+        if longest > self.config.max_positions:
+            raise InputError(
+                f"{workload.name} has a sequence of {longest} tokens, but the model has "
+                f"{self.config.max_positions} positions: choose another workload or model"
+            )
+        return self.random_tokens(len(workload.groups), workload.prompt_tokens)
 
     def contest(
         self,

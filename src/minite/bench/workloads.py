@@ -21,6 +21,11 @@ class Workload(NamedTuple):
     def lengths(self) -> list[int]:
         return [length for group in self.groups for length in group]
 
+    @property
+    def warm_up_lengths(self) -> list[int]:
+        """Of short answers that pass through the same batch sizes."""
+        return [1 + length // 32 for length in self.lengths]
+
 
 def uniform(
     prompts: int, answers: int, prompt_tokens: int, shortest: int, longest: int

@@ -33,7 +33,8 @@ def bench(
             help="gemm, attention, sampler, learner, step, triage, linear, experts, moe or all. "
             "Sizes may follow a colon, as in "
             "gemm:8,8192 attention:8x2048,32x16384+1 sampler:8x256+1024,32x16384 learner:8x2048 "
-            "step:16x8x256+128-1024. A step may also be step:long-tail or step:FILE.json."
+            "step:16x8x256+128-1024. The size of a step or sampler may also be long-tail or "
+            "FILE.json."
         ),
     ],
     shape: Shape = None,
