@@ -12,21 +12,23 @@
 namespace minite {
 namespace {
 
-constexpr int64_t kKeptChunks = 2;
+constexpr size_t kKeptChunks = 2;
 
-// Chunks are about equal, so that none is too small for an efficient GEMM. On a GPU they are large,
-// because each one reads and writes the head's whole FP32 gradient.
-int64_t chunk_rows(const Decoder& decoder, int64_t rows) {
+// Where each chunk of rows starts, and where the last ends. Only the first can be short, so those
+// that are kept hold all they can. On a GPU they are large, because each one reads and writes the
+// head's whole FP32 gradient.
+std::vector<int64_t> chunk_borders(const Decoder& decoder, int64_t rows) {
   constexpr int64_t kGranule = 128;
   const int64_t max_logits = decoder.engine.device.is_cuda() ? 640'000'000 : 64'000'000;
-  const int64_t most = std::max<int64_t>(max_logits / decoder.config.vocab / kGranule, 1);
-  const int64_t granules = (rows + kGranule - 1) / kGranule;
-  const int64_t chunks = (granules + most - 1) / most;
-  return (granules + chunks - 1) / chunks * kGranule;
+  const int64_t most =
+      std::max<int64_t>(max_logits / decoder.config.vocab / kGranule, 1) * kGranule;
+  std::vector<int64_t> borders{0};
+  for (int64_t end = (rows - 1) % most + 1; end <= rows; end += most) borders.push_back(end);
+  return borders;
 }
 
-Prepared chunk_of(const Prepared& input, int64_t first, int64_t count) {
-  const at::Tensor values = input.values.slice(0, first, first + count);
+Prepared chunk_of(const Prepared& input, int64_t first, int64_t end) {
+  const at::Tensor values = input.values.slice(0, first, end);
   return {.rows = values.size(0), .values = values, .data = values};
 }
 
@@ -56,19 +58,20 @@ HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& 
                     bool for_backward) {
   const ProfileRange range("minite::head");
   HeadResult result{.input = final_norm(decoder, input)};
-  const int64_t rows = result.input.rows;
-  const int64_t step = chunk_rows(decoder, rows);
+  const std::vector<int64_t> borders = chunk_borders(decoder, result.input.rows);
   std::vector<at::Tensor> log_probs;
   std::vector<at::Tensor> entropy;
   std::vector<at::Tensor> log_sum_exp;
-  for (int64_t first = 0; first < rows; first += step) {
-    const at::Tensor logits = multiply(decoder.head, chunk_of(result.input, first, step));
-    const Scores scores = score(decoder.engine, logits,
-                                targets.tokens.slice(0, first, first + step), targets.temperature);
+  for (size_t next = 1; next < borders.size(); ++next) {
+    const int64_t first = borders[next - 1];
+    const int64_t end = borders[next];
+    const at::Tensor logits = multiply(decoder.head, chunk_of(result.input, first, end));
+    const Scores scores =
+        score(decoder.engine, logits, targets.tokens.slice(0, first, end), targets.temperature);
     log_probs.push_back(scores.log_probs);
     entropy.push_back(scores.entropy);
     log_sum_exp.push_back(scores.log_sum_exp);
-    const bool kept = for_backward && first + kKeptChunks * step >= rows;
+    const bool kept = for_backward && next + kKeptChunks >= borders.size();
     result.logits.push_back(kept ? logits : at::Tensor());
   }
   result.log_probs = at::cat(log_probs);
@@ -80,12 +83,12 @@ HeadResult run_head(const Decoder& decoder, const Hidden& input, const Targets& 
 at::Tensor head_backward(const Decoder& decoder, const HeadResult& saved, const Targets& targets,
                          const HeadGradients& given, BlockGradients& gradients) {
   const ProfileRange range("minite::head");
-  const int64_t step = chunk_rows(decoder, saved.input.rows);
+  const std::vector<int64_t> borders = chunk_borders(decoder, saved.input.rows);
   std::vector<at::Tensor> grad_values(saved.logits.size());
   // From the end, so that the kept logits are gone before any are made again.
   for (size_t index = grad_values.size(); index-- > 0;) {
-    const int64_t first = static_cast<int64_t>(index) * step;
-    const Prepared chunk = chunk_of(saved.input, first, step);
+    const int64_t first = borders[index];
+    const Prepared chunk = chunk_of(saved.input, first, borders[index + 1]);
     const auto part = [&](const at::Tensor& all) { return all.narrow(0, first, chunk.rows); };
     at::Tensor logits = std::exchange(saved.logits[index], {});
     // The forward kernel runs again, since `log_sum_exp` fits only its bits.
