@@ -48,7 +48,7 @@ def added_at_peak(work: Callable[[], object], device: torch.device) -> int:
 def measure(config: TrainConfig, shape: ModelConfig, ranks: Ranks) -> None:
     options = config.rollout
     model = ShardedModel.on(ranks).from_config(shape, config.recipe, ranks.device)
-    model.recompute = config.model.recompute
+    model.recompute, model.keep_attention = config.model.recompute, config.model.keep_attention
     settings = {"micro_batch_tokens": config.micro_batch_tokens, "aligned": True, "ranks": ranks}
     learner = Learner(model, config.optim, **settings)
     generator = torch.Generator().manual_seed(0)

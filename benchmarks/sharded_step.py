@@ -46,7 +46,7 @@ def step(learner: Learner, sampler: Sampler, config: TrainConfig, length: int) -
 def measure(config: TrainConfig, ranks: Ranks) -> float:
     kind = ShardedModel.on(ranks) if ranks.joined else Model
     model = kind.from_config(config.model.path, config.recipe, ranks.device)
-    model.recompute = config.model.recompute
+    model.recompute, model.keep_attention = config.model.recompute, config.model.keep_attention
     options = {"micro_batch_tokens": config.micro_batch_tokens, "aligned": True, "ranks": ranks}
     learner, sampler = Learner(model, config.optim, **options), Sampler(model)
     step(learner, sampler, config, config.rollout.max_new_tokens // 8 + 1)

@@ -157,9 +157,11 @@ void register_pass_class() {
   torch::class_<ScoringPass>("minite", "ScoringPass")
       .def_static("create",
                   [](Store store, const TokenLists& prompts, const TokenLists& responses,
-                     double temperature, bool recompute) {
+                     double temperature, bool recompute, bool keep_attention) {
+                    const Keep few = keep_attention ? Keep::kAttention : Keep::kInput;
                     return c10::make_intrusive<ScoringPass>(std::move(store), prompts, responses,
-                                                            temperature, recompute);
+                                                            temperature,
+                                                            recompute ? few : Keep::kSteps);
                   })
       .def("num_scored", &ScoringPass::num_scored)
       .def("replay", &ScoringPass::replay)

@@ -12,8 +12,8 @@ RowInput normed(const Hidden& input, const at::Tensor& gain, float epsilon) {
 // Runs a layer's linear steps, and records them for a trace or a backward pass.
 class Projector {
  public:
-  Projector(const Decoder& decoder, const Layer& layer, bool keep)
-      : decoder_(decoder), layer_(layer), keep_(keep) {}
+  Projector(const Decoder& decoder, const Layer& layer, Keep keep)
+      : decoder_(decoder), layer_(layer), keep_(keeps_all_steps(keep)) {}
 
   at::Tensor operator()(const Linear& linear, const RowInput& input, const char* input_name,
                         const char* output_name, Prepared& kept) const {
@@ -71,7 +71,7 @@ class Projector {
   at::Tensor addend(const at::Tensor& branch, const at::Tensor& gain, const char* name,
                     at::Tensor& kept) const {
     if (!gain.defined()) return branch;
-    if (keep_) kept = branch;
+    kept = branch;
     const RowInput input = normed({.x = branch}, gain, layer_.config.epsilon);
     at::Tensor values = prepare_rows(decoder_.engine, {}, input, {}, true).values;
     decoder_.record(layer_.name, name, values);
@@ -111,6 +111,17 @@ class Projector {
   at::Tensor by_token_;  // Routing::rows, once steps have a row for each choice of an expert
 };
 
+LayerSteps few_of(const LayerSteps& steps, Keep keep) {
+  // These are small, and spare an FP8 backward pass a search for the amax of the widest input.
+  LayerSteps few{.mlp_output = {.multipliers = steps.mlp_output.multipliers}};
+  if (keep == Keep::kAttention) {
+    few.attention_output.multipliers = steps.attention_output.multipliers;
+    few.attention_branch = steps.attention_branch;
+    few.mlp_input.sum = steps.mlp_input.sum;
+  }
+  return few;
+}
+
 }  // namespace
 
 Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::Tensor& positions) {
@@ -124,19 +135,24 @@ Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::
 
 LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& input,
                       const at::Tensor& positions, const Attend& attend, Keep keep,
-                      const at::Tensor& replayed) {
-  Projector project(decoder, layer, keep != Keep::kInput);
-  LayerResult result;
+                      const at::Tensor& replayed, const LayerSteps& earlier) {
+  Projector project(decoder, layer, keep);
+  LayerResult result{.steps = earlier};
   LayerSteps& steps = result.steps;
   steps.qkv = project.qkv(input, positions, steps.attention_input);
   result.input = steps.attention_input.sum;
-  at::Tensor attended = project(layer.attention.out, {.x = attend(steps.qkv).flatten(1)},
-                                "self_attn.attention", "self_attn.o_proj", steps.attention_output);
-  attended = project.addend(attended, layer.attention.post_gain, "post_attention_layernorm",
-                            steps.attention_branch);
+  const at::Tensor attended = attend(steps.qkv).flatten(1);
+  Hidden stream{.x = earlier.mlp_input.sum};
+  if (!stream.x.defined()) {
+    const at::Tensor branch = project(layer.attention.out, {.x = attended}, "self_attn.attention",
+                                      "self_attn.o_proj", steps.attention_output);
+    stream = {result.input, project.addend(branch, layer.attention.post_gain,
+                                           "post_attention_layernorm", steps.attention_branch)};
+  }
+  steps.attention_output.values = attended;
 
   const MlpBlock& mlp = layer.mlp;
-  const RowInput mlp_input = normed({result.input, attended}, mlp.gain, layer.config.epsilon);
+  const RowInput mlp_input = normed(stream, mlp.gain, layer.config.epsilon);
   // The backward pass needs the MLP's output only for a post-norm.
   const bool stops_early = keep == Keep::kStepsOnly && !layer.config.post_norms;
   if (mlp.sparse()) {
@@ -158,15 +174,14 @@ LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& 
   result.output.addend = project.addend(result.output.addend, mlp.post_gain,
                                         "post_feedforward_layernorm", steps.mlp_branch);
   result.output.x = steps.mlp_input.sum;
-  // These are small, and spare an FP8 backward pass a search for the amax of the widest input.
-  if (keep == Keep::kInput) steps = {.mlp_output = {.multipliers = steps.mlp_output.multipliers}};
+  if (!keeps_all_steps(keep)) steps = few_of(steps, keep);
   return result;
 }
 
 QkvInput project_qkv(const Decoder& decoder, const Layer& layer, const Hidden& input,
                      const at::Tensor& positions) {
   Prepared unused;
-  return Projector(decoder, layer, false).qkv(input, positions, unused);
+  return Projector(decoder, layer, Keep::kInput).qkv(input, positions, unused);
 }
 
 Prepared final_norm(const Decoder& decoder, const Hidden& input) {

@@ -37,9 +37,12 @@ struct LayerSteps {
 
 enum class Keep : uint8_t {
   kInput,      // the layer's input, from which the steps can be computed again
+  kAttention,  // that, and the steps from attention's output to the residual stream
   kSteps,      // every step
   kStepsOnly,  // every step, and no output
 };
+
+constexpr bool keeps_all_steps(Keep keep) { return keep >= Keep::kSteps; }
 
 struct LayerResult {
   Hidden output{};
@@ -51,9 +54,10 @@ struct LayerResult {
 Hidden embed_tokens(const Decoder& decoder, const at::Tensor& tokens, const at::Tensor& positions);
 
 // `replayed`, int32 [rows, top_k], takes the place of the router's choices if it is defined.
+// `earlier` is what a run on the same input has kept, which is not computed again.
 LayerResult run_layer(const Decoder& decoder, const Layer& layer, const Hidden& input,
                       const at::Tensor& positions, const Attend& attend, Keep keep = Keep::kInput,
-                      const at::Tensor& replayed = {});
+                      const at::Tensor& replayed = {}, const LayerSteps& earlier = {});
 
 // The first steps of run_layer, which are all that the last layer of a prefill needs.
 QkvInput project_qkv(const Decoder& decoder, const Layer& layer, const Hidden& input,

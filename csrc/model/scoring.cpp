@@ -30,7 +30,7 @@ struct ScoringPass::Batch {
   LayerResult run(const Layer& layer, const Hidden& input, Keep keep, SavedLayer& saved) const {
     const Attend attend = [&](const QkvInput& qkv) {
       const Heads heads = rotate(decoder.engine, qkv);
-      if (keep != Keep::kInput) saved.heads = heads;
+      if (keeps_all_steps(keep)) saved.heads = heads;
       if (!saved.attended.out.defined()) {
         saved.attended = sequences.attend(decoder.engine, qkv.shape, heads);
       }
@@ -39,9 +39,8 @@ struct ScoringPass::Batch {
     const at::Tensor experts = replayed.defined() && layer.mlp.sparse()
                                    ? dense(replayed[layer.mlp.sparse_index])
                                    : at::Tensor();
-    LayerResult result = run_layer(decoder, layer, input, positions, attend, keep, experts);
-    at::Tensor& multipliers = result.steps.mlp_output.multipliers;
-    if (!multipliers.defined()) multipliers = saved.steps.mlp_output.multipliers;
+    LayerResult result =
+        run_layer(decoder, layer, input, positions, attend, keep, experts, saved.steps);
     saved.steps = std::exchange(result.steps, {});
     return result;
   }
@@ -67,8 +66,8 @@ struct ScoringPass::Batch {
 };
 
 ScoringPass::ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists& prompts,
-                         const TokenLists& responses, double temperature, bool recompute)
-    : store_(std::move(store)), recompute_(recompute) {
+                         const TokenLists& responses, double temperature, Keep keep)
+    : store_(std::move(store)), keep_(keep) {
   TORCH_CHECK_VALUE(temperature >= 0 && std::isfinite(temperature),
                     "temperature must be finite and not negative, got ", temperature);
   const Decoder& decoder = store_->decoder();
@@ -150,17 +149,16 @@ Hidden ScoringPass::layer(int64_t index, const Hidden& input, const Masters& mas
   const OpScope scope(decoder.engine.device);
   const Layer& layer = decoder.layers[index];
   SavedLayer saved;
-  const LayerResult result =
-      batch_->run(layer, input, tracked && !recompute_ ? Keep::kSteps : Keep::kInput, saved);
+  const LayerResult result = batch_->run(layer, input, tracked ? keep_ : Keep::kInput, saved);
   if (layer.mlp.sparse()) choices_.push_back(result.experts);
   if (!tracked) return result.output;
   // Attention is the dearest step to compute again, for the memory that its output takes.
-  if (recompute_ && !store_->has_spare_memory()) saved.attended = {};
+  if (keep_ == Keep::kInput && !store_->has_spare_memory()) saved.attended = {};
 
-  const auto backward = [batch = batch_, &layer, saved, x = result.input, recompute = recompute_](
+  const auto backward = [batch = batch_, &layer, saved, x = result.input, keep = keep_](
                             const at::Tensor& grad, BlockGradients& gradients) {
     SavedLayer steps = saved;
-    if (recompute) batch->run(layer, {.x = x}, Keep::kStepsOnly, steps);
+    if (!keeps_all_steps(keep)) batch->run(layer, {.x = x}, Keep::kStepsOnly, steps);
     return layer_backward(batch->decoder, layer, batch->sequences, std::move(steps), grad,
                           gradients);
   };

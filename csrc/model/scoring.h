@@ -16,10 +16,10 @@ class ScoringPass : public torch::CustomClassHolder {
  public:
   using Masters = std::vector<at::Tensor>;
 
-  // Temperature 0 scores at 1, as the sampler does. With `recompute`, a layer keeps only its input,
-  // and its attention's output if the store has memory to spare.
+  // Temperature 0 scores at 1, as the sampler does. Under Keep::kInput a layer still keeps its
+  // attention's output, if the store has memory to spare.
   ScoringPass(c10::intrusive_ptr<PackedStore> store, const TokenLists& prompts,
-              const TokenLists& responses, double temperature, bool recompute);
+              const TokenLists& responses, double temperature, Keep keep);
 
   // The number of response tokens. If it is 0, there is nothing to run.
   [[nodiscard]] int64_t num_scored() const;
@@ -55,7 +55,7 @@ class ScoringPass : public torch::CustomClassHolder {
   c10::intrusive_ptr<PackedStore> store_;
   std::shared_ptr<Batch> batch_;
   std::vector<at::Tensor> choices_;  // for each sparse layer so far, [rows, top_k]
-  bool recompute_;
+  Keep keep_;
 };
 
 }  // namespace minite

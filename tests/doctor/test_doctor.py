@@ -94,6 +94,16 @@ def test_gradients_add_to_the_peak_only_from_the_second_pass_on():
     assert two["gradients"] == 4 * 4_022_468_096
 
 
+def test_kept_attention_is_counted_and_can_be_given_up():
+    job = "model.path=qwen3-4b", "model.recompute=true", "rollout.max_new_tokens=4096"
+    status, lean = plan(*job, "--memory", "72")
+    assert status == 0
+    status, kept = plan(*job, "model.keep_attention=true", "--memory", "72")
+    assert status == 1 and kept["would_fit"]["model.keep_attention=false"] == lean["needed"]
+    more = kept["update"]["activations"] - lean["update"]["activations"]
+    assert more == 8192 * 36 * (4096 + 2560) * 2
+
+
 def test_a_run_that_does_not_fit_exits_with_1(tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text("model: {path: qwen3-30b-a3b, recompute: true}")

@@ -105,11 +105,12 @@ def test_decoding_and_reused_prefixes_have_no_gap(folder, device, cache):
 
 @pytest.mark.parametrize("name", ["gemma3"])
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4,backward=fp8"])
-def test_recomputing_gives_the_same_gradients(folder, device, recipe):
+@pytest.mark.parametrize("keep_attention", [False, True])
+def test_recomputing_gives_the_same_gradients(folder, device, recipe, keep_attention):
     batch, gradients = mixed_batch(), []
     for recompute in (False, True):
         model = minite.Model.from_pretrained(folder, recipe, device)
-        model.recompute = recompute
+        model.recompute, model.keep_attention = recompute, keep_attention
         torch.cat(model.log_probs(*batch)).sum().backward()
         gradients.append([parameter.grad for parameter in model.parameters()])
     for kept, recomputed in zip(*gradients, strict=True):

@@ -90,6 +90,24 @@ def test_a_device_short_of_memory_gives_the_same_gradient(tiny_folder, device, m
     assert (gradient(lean) - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("recipe", ["bf16", "nvfp4-fast", "nvfp4,backward=dequantized"])
+def test_kept_attention_is_not_projected_again(tiny_folder, device, family, recipe):
+    model = minite.Model.from_pretrained(tiny_folder(family), recipe, device)
+    model.recompute, gradients, repeats = True, [], []
+    for model.keep_attention in (False, True):
+        gradients.append(gradient(model))
+        total = scores(model).sum()
+        model.packed().set_tracing(True)
+        total.backward()
+        trace = model.packed().set_tracing(False)
+        repeats.append(any(name.endswith("o_proj") for name, _ in trace))
+        model.zero_grad()
+    assert repeats == [True, False]
+    tolerance = 0 if device == "cpu" else 0.01
+    assert (gradients[1] - gradients[0]).norm() <= tolerance * gradients[0].norm()
+
+
 def test_assigning_a_state_dict_keeps_the_head_tied(load):
     model = load()
     model.load_state_dict({k: 2 * v for k, v in model.state_dict().items()}, assign=True)

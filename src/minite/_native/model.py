@@ -147,9 +147,10 @@ class ScoringPass:
         *,
         temperature: float = 1.0,
         recompute: bool = False,
+        keep_attention: bool = False,
     ) -> None:
-        create = classes.ScoringPass.create
-        self._core = create(store._core, prompts, responses, float(temperature), bool(recompute))
+        options = float(temperature), bool(recompute), bool(keep_attention)
+        self._core = classes.ScoringPass.create(store._core, prompts, responses, *options)
 
     def num_scored(self) -> int:
         return self._core.num_scored()

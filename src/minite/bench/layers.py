@@ -93,7 +93,13 @@ def moe(bench: Workbench, tokens: int) -> Iterator[Row]:
     def trial(recipe: str) -> Trial:
         model = masters.with_recipe(recipe)
         prompts = [[0]] * len(responses)
-        scoring = ScoringPass(model.packed(), prompts, responses, recompute=bench.recompute)
+        scoring = ScoringPass(
+            model.packed(),
+            prompts,
+            responses,
+            recompute=bench.recompute,
+            keep_attention=bench.keep_attention,
+        )
 
         def run() -> None:
             model.zero_grad()

@@ -43,6 +43,7 @@ class Workbench:
     lora_rank: int = 0
     memory_gib: float | None = None
     """What torch may take of the GPU. A step's cache then makes do with what is free."""
+    keep_attention: bool = False
 
     @classmethod
     def create(cls, shape: str | None, model: str | None, device: str, **settings: Any) -> Self:
@@ -109,7 +110,7 @@ class Workbench:
         """A freshly packed view of the masters. Each trial makes its own and drops it, so that its
         peak memory is its own too."""
         model = self.masters.with_recipe(recipe)
-        model.recompute = self.recompute
+        model.recompute, model.keep_attention = self.recompute, self.keep_attention
         model.sync()
         return model
 

@@ -58,6 +58,9 @@ def bench(
     memory: Annotated[
         float | None, Option(help="GiB of the GPU to stay within, as a smaller card would.")
     ] = None,
+    keep_attention: Annotated[
+        bool, Option("--keep-attention", help="Recompute all but attention, in minite's engines.")
+    ] = False,
 ) -> None:
     """Time kernels, sampling, updates or whole steps against the fastest BF16."""
     from minite.bench.suites import select
@@ -77,6 +80,7 @@ def bench(
         each_gemm=each_gemm,
         lora_rank=lora_rank,
         memory_gib=memory,
+        keep_attention=keep_attention,
     )
     cases = [case for request in benchmarks for case in select(request, workbench.on_gpu)]
     if lora_rank and (others := [c.name for c in cases if not c.name.startswith("step:")]):

@@ -34,6 +34,7 @@ class Model(Scorer):
 
     Attributes:
         recompute: keep little of each layer, and compute the rest again in the backward pass.
+        keep_attention: with `recompute`, also keep attention's result, which is dearest to repeat.
         folder: where the model was read from, if anywhere.
         prepacked: whether that was an NVFP4 checkpoint.
         lora: its adapters' settings, if it has any.
@@ -229,7 +230,7 @@ class Model(Scorer):
         self._need_masters("take another recipe")
         other = kind(self.config, recipe, self.device, True, self.lora)
         other.recompute, other.folder = self.recompute, self.folder
-        other.rounding = self.rounding
+        other.keep_attention, other.rounding = self.keep_attention, self.rounding
         other.model, other.lm_head, other._base = self.model, self.lm_head, self._base
         return other
 

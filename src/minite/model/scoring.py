@@ -27,6 +27,7 @@ class Scorer(Weights):
     """The forward passes of a `Model`. The sampler has its own."""
 
     recompute = False
+    keep_attention = False
     _tally: RoutingTally | None = None
 
     def log_probs(
@@ -74,7 +75,12 @@ class Scorer(Weights):
     ) -> list[Tensor]:
         """The log-probs and entropies of all response tokens, flat; or else the head's input."""
         scoring = ScoringPass(
-            self.packed(), prompts, responses, temperature=temperature, recompute=self.recompute
+            self.packed(),
+            prompts,
+            responses,
+            temperature=temperature,
+            recompute=self.recompute,
+            keep_attention=self.keep_attention,
         )
         if not scoring.num_scored():
             tracked = self.has_masters and torch.is_grad_enabled()

@@ -27,7 +27,7 @@ _PRACTICAL = (
     *("steps", "epochs", "device", "save_every", "keep_checkpoints", "micro_batch_tokens"),
     *("reward_time_limit", "reward_workers", "reward_retries", "model.recompute", "optim.offload"),
     *("rollout.cache_tokens", "rollout.max_batch", "eval.*", "log.*", "warm_start.save_every"),
-    "rollout.tool_time_limit",
+    *("rollout.tool_time_limit", "model.keep_attention"),
     *_WHERE_THE_DATA_IS,
 )
 _UNRECORDED = ("out", "resume_from", "accept_edits")

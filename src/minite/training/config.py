@@ -29,6 +29,9 @@ class ModelOptions:
     recompute: bool = setting(
         False, "Gradient checkpointing: keep only each layer's input for the backward pass"
     )
+    keep_attention: bool = setting(
+        False, "With `recompute`: also keep attention's result, which is faster but takes memory"
+    )
 
 
 @section("rollout")

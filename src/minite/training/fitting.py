@@ -72,8 +72,13 @@ def _remedies(config: TrainConfig, prompt_tokens: int) -> Iterator[tuple[str, Re
     def optim(**changes: object) -> Remedy:
         return lambda old: replace(old, optim=replace(old.optim, **changes))  # type: ignore[arg-type]
 
+    def model(**changes: object) -> Remedy:
+        return lambda old: replace(old, model=replace(old.model, **changes))  # type: ignore[arg-type]
+
     if not config.model.recompute:
-        yield "model.recompute=true", lambda c: replace(c, model=replace(c.model, recompute=True))
+        yield "model.recompute=true", model(recompute=True)
+    if config.model.keep_attention:
+        yield "model.keep_attention=false", model(keep_attention=False)
     tokens = max(prompt_tokens + config.rollout.max_new_tokens, _LEAST_MICRO_BATCH_TOKENS)
     if tokens < config.micro_batch_tokens:
         yield f"micro_batch_tokens={tokens}", lambda c: replace(c, micro_batch_tokens=tokens)

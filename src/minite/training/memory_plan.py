@@ -169,7 +169,7 @@ def _warm_start_bytes(
     options = config.warm_start
     longest = min(options.max_new_tokens, config.rollout.max_new_tokens)
     alike = TrainConfig(
-        model=config.model,
+        model=replace(config.model, keep_attention=False),
         data=config.data,
         recipe=student_recipe(config.recipes()[0]).to_dict(),
         micro_batch_tokens=config.micro_batch_tokens,
@@ -250,7 +250,10 @@ def _activation_bytes(
         attention + (sparse_mlp if index in model.sparse_layers else 3 * model.intermediate_size)
         for index in range(model.num_layers)
     ]
-    kept = (hidden + queries * is_ample) * model.num_layers if recompute else sum(widths)
+    beside_input = queries * is_ample
+    if config.model.keep_attention:
+        beside_input = queries + hidden * (1 + model.post_norms)
+    kept = (hidden + beside_input) * model.num_layers if recompute else sum(widths)
     if not recompute and not traced and not model.gelu:  # SwiGLU's values are made again.
         kept -= model.intermediate_size * (model.num_layers - len(model.sparse_layers))
     in_a_layer = tokens * max(widths) * (1.5 if recompute else 0.5)

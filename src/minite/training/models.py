@@ -42,6 +42,7 @@ class Models:
         if ranks.leads:
             _warn_if_not_exportable(self.policy)
         self.policy.recompute = config.model.recompute
+        self.policy.keep_attention = config.model.keep_attention
         self.sampler = Sampler(
             self.policy if sampler_recipe == recipe else self.policy.with_recipe(sampler_recipe),
             cache_tokens=options.cache_tokens,
