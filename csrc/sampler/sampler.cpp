@@ -125,10 +125,22 @@ void Sampler::fit_cache(int64_t free_bytes) {
   const bool both_fit = static_cast<double>(pages * page_bytes) <=
                         kCacheShareOfFreeMemory * static_cast<double>(free_bytes);
   if (pages != held && !(scheduler_.has_contents() && both_fit)) release();
-  cache_.grow(decoder, pages);
+  grow_cache(pages, options_.cache_tokens ? pages : least);
   scheduler_.grow(cache_.num_pages());
   stats_.cache_tokens = cache_.num_pages() * kPageTokens;
   stats_.cache_bytes = cache_.num_pages() * page_bytes;
+}
+
+// Free memory may lie in pieces, and the cache needs one.
+void Sampler::grow_cache(int64_t pages, int64_t least) {
+  for (;; pages = std::max(least, pages * 3 / 4)) {
+    try {
+      cache_.grow(store_->decoder(), pages);
+      return;
+    } catch (const c10::OutOfMemoryError&) {
+      if (pages <= least) throw;
+    }
+  }
 }
 
 // A new runner must capture new graphs, so its limits only ever grow, and in coarse steps.

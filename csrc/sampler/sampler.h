@@ -84,6 +84,7 @@ class Sampler : public torch::CustomClassHolder {
 
   [[nodiscard]] int64_t affordable_pages(int64_t least, int64_t free_bytes) const;
   void fit_cache(int64_t free_bytes);
+  void grow_cache(int64_t pages, int64_t least);
   void fit_runner();
   void follow_weights();
   void run_prefill(std::span<const Prefill> batch);

@@ -165,6 +165,27 @@ def test_release_frees_the_cache_and_sampling_goes_on(model, device):
     assert squatter.min() == 255
 
 
+def test_the_cache_shrinks_when_free_memory_lies_in_pieces(model, device):
+    if device == "cpu":
+        pytest.skip("the CPU's memory is in one piece")
+    job = {"prompts": [PROMPT], "n": 512, "max_new_tokens": 400, "stop_tokens": range(50)}
+    ample = minite.Sampler(model, cuda_graphs=False)
+    expected, wanted = texts(ample.generate(**job)), ample.stats.cache_bytes
+    ample.release()
+    torch.cuda.empty_cache()
+    torch.empty(wanted, dtype=torch.uint8, device=device)
+    first, _between = (torch.empty(wanted // n, dtype=torch.uint8, device=device) for n in (2, 10))
+    del first
+    limit = torch.cuda.memory_reserved() + wanted // 4
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        lean = minite.Sampler(model, cuda_graphs=False)
+        assert texts(lean.generate(**job)) == expected
+        assert lean.stats.cache_bytes < 0.6 * wanted
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_a_capture_finds_room_when_all_free_memory_is_cached(model, device):
     if device == "cpu":
         pytest.skip("graphs are the GPU's")

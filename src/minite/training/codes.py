@@ -18,9 +18,9 @@ class CodeWatch:
     def changed_share(self) -> dict[str, float]:
         """Since the last call. Empty for a model that has no FP4 weights."""
         changed = total = 0
-        for name, before in self._codes.items():
-            self._codes[name] = self._model.packed().read_codes(name)[0]
-            flipped = self._codes[name] ^ before
+        for name, kept in self._codes.items():
+            flipped = self._model.packed().read_codes(name)[0] ^ kept
+            kept.bitwise_xor_(flipped)  # A new tensor could settle where the KV cache was.
             changed += int((flipped & 0x0F).count_nonzero() + (flipped >> 4).count_nonzero())
             total += 2 * flipped.numel()
         return {"codes_changed": changed / total} if total else {}
