@@ -15,13 +15,28 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// A block's dynamic shared memory. Passing its address through a shuffle keeps it in a register:
-// the assembler would otherwise work it out again, slowly, in each round of a loop.
+// Passing a shared address through a shuffle keeps it in a register: the assembler would otherwise
+// work it out again, slowly, at each use.
+template <typename Memory>
+__device__ __forceinline__ Memory& keep_address(Memory& memory) {
+  const uint32_t address = __shfl_sync(kAllLanes, shared_address(&memory), 0);
+  return *static_cast<Memory*>(__cvta_shared_to_generic(address));
+}
+
+// A block's dynamic shared memory.
 template <typename Memory>
 __device__ __forceinline__ Memory& block_memory() {
   extern __shared__ __align__(1024) uint8_t dynamic_memory[];
-  const uint32_t address = __shfl_sync(kAllLanes, shared_address(dynamic_memory), 0);
-  return *static_cast<Memory*>(__cvta_shared_to_generic(address));
+  return keep_address(*reinterpret_cast<Memory*>(dynamic_memory));
+}
+
+// True in one lane of a warp, all of which must call it. Under a test of the lane's number, the
+// assembler would wrap each copy in a slow loop over the lanes.
+__device__ __forceinline__ bool elected() {
+  uint32_t chosen = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(chosen));
+  return chosen != 0;
 }
 
 // The same shared-memory location in another block of the cluster.

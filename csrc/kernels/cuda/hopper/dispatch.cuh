@@ -75,11 +75,21 @@ void many_tokens(const GemmArgs& args, const Segments& segments, Stream stream) 
                       : tiled_by_cost<Weights, true>(args, stream);
 }
 
-// Whether a split GEMM of two warpgroups would have more blocks than can run at once.
-inline bool overflows_card(const GemmArgs& args, const Segments& segments, int tile_tokens) {
-  return ceil_div(args.n, 2 * kWarpgroupFeatures) * segments.count *
+// Whether a split GEMM would have more blocks than can run at once.
+inline bool overflows_card(const GemmArgs& args, const Segments& segments, int tile_tokens,
+                           int warpgroups = 2) {
+  return ceil_div(args.n, warpgroups * kWarpgroupFeatures) * segments.count *
              ceil_div(args.rows, tile_tokens) >
          multiprocessors();
+}
+
+// Calls `run.operator()<width>()` with the first width that holds the tokens, or else the last.
+template <int kWidth, int... kWider, typename Run>
+void with_width(int64_t tokens, Run run) {
+  if constexpr (sizeof...(kWider) > 0) {
+    if (tokens > kWidth) return with_width<kWider...>(tokens, run);
+  }
+  run.template operator()<kWidth>();
 }
 
 inline constexpr int kSplitMemory = 200 * 1024;
@@ -107,19 +117,28 @@ template <typename Weights>
 void dispatch_gemm(const GemmArgs& args, Stream stream) {
   const Segments segments(args.n, Weights(args, 1));
   if (args.n % 4 != 0) return split_gemm<Weights, 64, 2, false>(args, kSplitMemory, stream);
-  if (args.rows <= 8) return few_tokens<Weights, 8>(args, segments, stream);
-  if (args.rows <= 16) return few_tokens<Weights, 16>(args, segments, stream);
-  if (args.rows <= 32) return few_tokens<Weights, 32>(args, segments, stream);
-  if (args.rows <= 64) return few_tokens<Weights, 64>(args, segments, stream);
+  const auto few = [&]<int kTokens>() { few_tokens<Weights, kTokens>(args, segments, stream); };
+  if (args.rows <= 64) {
+    return with_width < 8, 16, 32, kWidensToFp8<Weights> ? 48 : 64, 64 > (args.rows, few);
+  }
+  const bool overflows = overflows_card(args, segments, 128);
+  if constexpr (kWidensToFp8<Weights>) {
+    // One wave of three warpgroups a block. Larger clusters would not all find room.
+    if (overflows && args.rows <= 256 && segments.count <= 2 &&
+        !overflows_card(args, segments, 128, 3)) {
+      return with_width<80, 96, 112, 128>(
+          ceil_div(args.rows, ceil_div(args.rows, 128)),
+          [&]<int kTokens>() { split_gemm<Weights, kTokens, 3>(args, kSplitMemory, stream); });
+    }
+  }
   const bool can_tile = args.n % 8 == 0;
   if (can_tile && BandOrder<128>(args).most_tiles() >= enough_tiles<Weights>(args.rows)) {
     return many_tokens<Weights>(args, segments, stream);
   }
-  const bool overflows = overflows_card(args, segments, 128);
   if constexpr (kWidensToFp8<Weights>) {
-    if (args.rows <= 96) {
-      if (!overflows) return split_gemm<Weights, 96, 2>(args, kSplitMemory, stream);
-      if (can_tile && segments.count == 1) return many_tokens<Weights>(args, segments, stream);
+    if (!overflows) return with_width<80, 96, 112, 128>(args.rows, few);
+    if (args.rows <= 96 && can_tile && segments.count == 1) {
+      return many_tokens<Weights>(args, segments, stream);
     }
   }
   if constexpr (kFp8Products<Weights>) {

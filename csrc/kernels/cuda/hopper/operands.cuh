@@ -94,8 +94,9 @@ struct StoredTiles {
     load_bytes(&tile, find(expert, feature_tile, step), count * sizeof(Tile), full, reuse);
   }
 
-  __device__ __forceinline__ void prefetch(int expert, int feature_tile, int step) const {
-    prefetch_bytes(find(expert, feature_tile, step), sizeof(Tile));
+  __device__ __forceinline__ void prefetch(int expert, int feature_tile, int step,
+                                           int count = 1) const {
+    prefetch_bytes(find(expert, feature_tile, step), count * sizeof(Tile));
   }
 };
 

@@ -42,18 +42,19 @@ struct SplitGemm {
   static constexpr int kWeightBytes = kWarpgroups * sizeof(typename Weights::Tile);
   static constexpr int kStageBytes = kSteps * (kTokenBytes + kWeightBytes);
 
-  // A lane's share of a piece.
+  // Pieces travel between blocks in parcels, of two where that makes 16 bytes a lane.
   using Partial = typename Weights::Partial;
-  struct alignas(2 * sizeof(Partial)) Share {
-    Partial upper;
-    Partial lower;  // eight features on
+  static constexpr int kParcelPieces = kTokens > 64 && sizeof(Partial) == 4 ? 2 : 1;
+  struct alignas(2 * kParcelPieces * sizeof(Partial)) Share {
+    Partial pairs[2 * kParcelPieces];  // in the order of the sums
   };
-  using Piece = Share[32];
+  using Parcel = Share[32];
+  static constexpr int kWarpParcels = kTokens / 8 / kParcelPieces;
 
   static constexpr int inbox_bytes(int segments) {
     return segments == 1
                ? 0
-               : ceil_div(kMultipliers / 32 * kTokens / 8, segments) * segments * sizeof(Piece);
+               : ceil_div(kMultipliers / 32 * kWarpParcels, segments) * segments * sizeof(Parcel);
   }
 
   // All token tiles follow it, then all weight tiles, then the inbox.
@@ -82,7 +83,7 @@ struct SplitGemm {
   const int steps = params.segments.start(segment + 1) - first_step;
   const int first_token = blockIdx.z * kTokens;
   const int tokens = static_cast<int>(min(int64_t{kTokens}, params.args.rows - first_token));
-  const int warp_pieces = ceil_div(tokens, 8);
+  const int warp_parcels = ceil_div(tokens, 8 * kParcelPieces);
   const int segments = params.segments.count;
   const int warp = uniform_index<32>();
   const int lane = threadIdx.x % 32;
@@ -96,9 +97,9 @@ struct SplitGemm {
         token_tile(params.stages))[(stage * kWarpgroups + warpgroup) * kSteps];
   }
 
-  // Piece p goes to block p % segments, and there to row p / segments of the inbox.
+  // Parcel p goes to block p % segments, and there to row p / segments of the inbox.
   __device__ Share* inbox(int row, int from) const {
-    return reinterpret_cast<Piece*>(&weight_tile(params.stages, 0))[row * segments + from] + lane;
+    return reinterpret_cast<Parcel*>(&weight_tile(params.stages, 0))[row * segments + from] + lane;
   }
 
   // A turn is what one stage holds at a time. Only the last can be short.
@@ -115,7 +116,7 @@ struct SplitGemm {
   }
 
   __device__ void load_weights() const {
-    if (lane != 0) return;
+    if (!elected()) return;
     Pace pace(-kFirstSteps * kWarpgroups * params.step_cycles);
     RingPosition ring;
 #pragma unroll 1
@@ -155,17 +156,22 @@ struct SplitGemm {
     const int ahead = min(turns, params.stages);
     if (lane < ahead) header.full[lane].arrive_expecting(steps_of(lane) * kTokenBytes);
     if (lane == 0) prefetch_map(params.tokens);
-    const int own_pieces = (kMultipliers / 32 * warp_pieces + segments - 1 - segment) / segments;
+    const int own_parcels = (kMultipliers / 32 * warp_parcels + segments - 1 - segment) / segments;
     if (segments > 1) cluster_wait();
-    wait_for_inputs();
-    for (int step = lane; step < min(steps, ahead * kSteps); step += 32) {
-      load_step_tokens(step / kSteps, step);
+    if (elected()) {
+#pragma unroll 1
+      for (int step = 0; step < min(steps, ahead * kSteps); ++step) {
+        if (step == 0) wait_for_inputs();  // in here, with the first address ready
+        load_step_tokens(step / kSteps, step);
+      }
     }
+    __syncwarp();
+    wait_for_inputs();
     load_token_multipliers();
     header.delivered.arrive_after_copies();
     __syncwarp();
-    if (lane != 0) return;
-    header.delivered.arrive_expecting(segments > 1 ? own_pieces * segments * sizeof(Piece) : 0);
+    if (!elected()) return;
+    header.delivered.arrive_expecting(own_parcels * (segments - 1) * sizeof(Parcel));
     RingPosition ring{.phase = 1};
 #pragma unroll 1
     for (int turn = ahead; turn < turns; ++turn) {
@@ -225,30 +231,43 @@ struct SplitGemm {
 
   __device__ __forceinline__ void finish_shared(const Writer& writer,
                                                 const float (&sums)[kTokens / 2]) const {
-    int block = warp * warp_pieces % segments;
-    int row = warp * warp_pieces / segments;
-    int own_piece = segment - block + (segment < block ? segments : 0);
+    int block = warp * warp_parcels % segments;
+    int row = warp * warp_parcels / segments;
+    int own_parcel = segment - block + (segment < block ? segments : 0);
     int own_row = row + (segment < block ? 1 : 0);
 #pragma unroll
-    for (int i = 0; i < kTokens / 8; ++i) {
-      if (i >= warp_pieces) break;
-      const Share share{Partial::of(sums[4 * i], sums[4 * i + 1]),
-                        Partial::of(sums[4 * i + 2], sums[4 * i + 3])};
-      send(share, block, inbox(row, segment), header.delivered);
+    for (int i = 0; i < kWarpParcels; ++i) {
+      if (i >= warp_parcels) break;
+      Share share;
+#pragma unroll
+      for (int j = 0; j < 2 * kParcelPieces; ++j) {
+        const float* pair = sums + 4 * kParcelPieces * i + 2 * j;
+        share.pairs[j] = Partial::of(pair[0], pair[1]);
+      }
+      // The links between blocks set the time. What stays here is read by the lane that wrote it.
+      if (block == segment) {
+        *inbox(row, segment) = share;
+      } else {
+        send(share, block, inbox(row, segment), header.delivered);
+      }
       if (++block == segments) block = 0, ++row;
     }
     header.delivered.wait(0);
 #pragma unroll 2
-    for (; own_piece < warp_pieces; own_piece += segments, ++own_row) {
+    for (; own_parcel < warp_parcels; own_parcel += segments, ++own_row) {
       Share total = *inbox(own_row, 0);
 #pragma unroll
       for (int from = 1; from < kMaxSegments; ++from) {
         if (from >= segments) continue;
         const Share next = *inbox(own_row, from);
-        total.upper.add(next.upper);
-        total.lower.add(next.lower);
+#pragma unroll
+        for (int j = 0; j < 2 * kParcelPieces; ++j) total.pairs[j].add(next.pairs[j]);
       }
-      writer.write(own_piece, total.upper.value(), total.lower.value());
+#pragma unroll
+      for (int j = 0; j < kParcelPieces; ++j) {
+        writer.write(kParcelPieces * own_parcel + j, total.pairs[2 * j].value(),
+                     total.pairs[2 * j + 1].value());
+      }
     }
   }
 
@@ -272,6 +291,13 @@ struct SplitGemm {
   __device__ void run() const {
     const int thread = threadIdx.x;
     if (!kWide) release_dependents();
+    // For a block that found no room until its inputs were ready.
+    if constexpr (Weights::kPacked) {
+      if (warp == kMultipliers / 32 && lane < kWarpgroups) {
+        params.weights.prefetch(0, blockIdx.y * kWarpgroups + lane, first_step,
+                                min(steps, kFirstSteps));
+      }
+    }
     if (thread < params.stages) {
       header.full[thread].init(2);
       header.reached[thread].init(kMultipliers / 32);

@@ -47,14 +47,21 @@ struct ExactScales {
     return {words[0], words[1], words[2], words[3]};
   }
 
-  // The same for a lane's quarter of a block.
-  __device__ __forceinline__ uint32_t round_quarter(uint2 four, OuterScale outer) const {
-    uint32_t largest = magnitude_bits({four.x, four.y, 0, 0});
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    uint32_t word[1];
-    round_to_bytes<true>({four.x, four.y}, largest, outer, word);
-    return word[0];
+  // The same for a block or a quarter of one, as choose_codes() takes them. The candidates' codes
+  // wait as bytes, which spares registers. FP16 holds each product exactly.
+  template <bool kMayExceed, int kWords>
+  __device__ __forceinline__ void round_to_bytes(const uint32_t (&pairs)[2 * kWords],
+                                                 uint32_t largest, OuterScale outer,
+                                                 uint32_t (&words)[kWords]) const {
+    uint32_t signs[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) signs[i] = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x7531);
+    const __half2 scale = __float2half2_rn(choose_codes<kMayExceed>(
+        pairs, largest, outer, words,
+        [](const float* four) { return pack_e4m3(four[0], four[1], four[2], four[3]); }));
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      words[i] = multiply_e4m3(words[i], scale) | (signs[i] & 0x80808080U);
   }
 
  private:
@@ -113,22 +120,6 @@ struct ExactScales {
       }
     }
     return scale;
-  }
-
-  // The candidates' codes wait as bytes, which spares registers. FP16 holds each product exactly.
-  template <bool kMayExceed, int kWords>
-  __device__ __forceinline__ void round_to_bytes(const uint32_t (&pairs)[2 * kWords],
-                                                 uint32_t largest, OuterScale outer,
-                                                 uint32_t (&words)[kWords]) const {
-    uint32_t signs[kWords];
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) signs[i] = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x7531);
-    const __half2 scale = __float2half2_rn(choose_codes<kMayExceed>(
-        pairs, largest, outer, words,
-        [](const float* four) { return pack_e4m3(four[0], four[1], four[2], four[3]); }));
-#pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      words[i] = multiply_e4m3(words[i], scale) | (signs[i] & 0x80808080U);
   }
 };
 

@@ -135,8 +135,11 @@ struct Row {
     const Rule rule = kUsual ? Rule::kFp8Exact : args.format.rule;
     const bool fp8 = args.format.activations == NumberFormat::kFp8;
     const bool narrow = kUsual || widened == Widened::kE4M3;
-    const float used =
-        choose_amax(args, rule, fp8, amax(), live, threadIdx.x == 0, row * args.amax_stride);
+    const float own = amax();
+    const float used = live && args.amax != nullptr ? args.amax[row * args.amax_stride] : own;
+    if (live && threadIdx.x == 0) {
+      args.operand.multipliers[row] = row_multiplier(rule, fp8, used, own);
+    }
     if (fp8) {
       const float scale = fp8_encode_scale(used);
 #pragma unroll
@@ -189,14 +192,6 @@ __global__ void __launch_bounds__(1024)
   }
 }
 
-// Blocks start early, on the few multiprocessors that the kernel before left idle. Asking for this
-// much memory keeps more than their share from crowding onto one.
-size_t spreading_bytes(const PrepareArgs& args) {
-  if (!is_gated(args.op) && args.rows > 32 && args.rows <= 64) return size_t{100} * 1024;
-  const int64_t share = ceil_div(args.rows, multiprocessors());
-  return share >= 2 && share <= 4 ? size_t{228} * 1024 / (share + 1) : 0;
-}
-
 template <RowOp kOp>
 void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
   const int warps = static_cast<int>(ceil_div(args.k, 32 * kBlockSize));
@@ -206,6 +201,7 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
   }
   const bool plain = args.format.activations == NumberFormat::kBf16;
   const bool narrow = !plain && widened == Widened::kE4M3;
+  if (narrow && compute_major() >= 9 && prepare_few_rows(args, stream)) return;
   const auto run = [&](auto* kernel, int block_warps, int blocks = 1) {
     const LaunchShape shape{.grid = dim3(args.rows, blocks),
                             .block = dim3(32 * block_warps),
@@ -219,11 +215,6 @@ void prepare_with(const PrepareArgs& args, Widened widened, Stream stream) {
   if constexpr (kOp != RowOp::kGeGlu) {
     const bool short_row = 32 * warps <= kShortRowThreads;
     const bool few = compute_major() >= 9 && args.rows <= 32;
-    const bool in_clusters = kOp == RowOp::kSwiGlu || (kOp == RowOp::kCopy && !short_row);
-    if (few && narrow && args.amax_stride == 0 &&
-        (in_clusters ? args.rows <= 16 : short_row && args.sum != args.x)) {
-      return prepare_quarters(args, stream);
-    }
     constexpr auto kRehearsing = prepare_kernel<kOp, 1, Job::kUsual, true>;
     if (few && usual && short_row) return run(kRehearsing, warps);
     if (few && plain && kOp != RowOp::kNorm) return run(kRehearsing, 4, ceil_div(warps, 4));

@@ -1,6 +1,7 @@
 // The arithmetic of the row-wise steps. Every kernel that runs one calls these, to round alike.
 #pragma once
 
+#include "format/fp8.h"
 #include "kernels/cuda/block16.cuh"
 #include "kernels/cuda/families.h"
 
@@ -60,20 +61,23 @@ struct RowSquares {
   }
 };
 
-// Returns the amax by which a row is quantised, of which `own` is the largest magnitude. A thread
-// that `stores` leaves the multiplier that stands for it. `place` is the row's in args.amax.
-__device__ __forceinline__ float choose_amax(const PrepareArgs& args, Rule rule, bool fp8,
-                                             float own, bool live, bool stores, int64_t place = 0) {
-  const float used = live && args.amax != nullptr ? args.amax[place] : own;
-  if (live && stores) {
-    const float multiplier = fp8 ? fp8_row_multiplier(used, own) : outer_multiplier(rule, used);
-    args.operand.multipliers[blockIdx.x] = own <= kFloatMax ? multiplier : own;
-  }
-  return used;
+// The multiplier of a row that is quantised by the amax `used`, and whose own amax is `own`.
+__device__ __forceinline__ float row_multiplier(Rule rule, bool fp8, float used, float own) {
+  const float multiplier = fp8 ? fp8_row_multiplier(used, own) : outer_multiplier(rule, used);
+  return own <= kFloatMax ? multiplier : own;
 }
 
-// For a few rows of quantised activations on Hopper, where `sum` is not `x`. A norm's rows must
-// be short, and a given amax must be one for all rows.
-void prepare_quarters(const PrepareArgs& args, Stream stream);
+// Blocks start early, on the few multiprocessors that the kernel before left idle. Asking for this
+// much memory keeps more than their share from crowding onto one.
+inline size_t spreading_bytes(const PrepareArgs& args) {
+  const bool short_copy = args.op == RowOp::kCopy && args.k <= kShortRowThreads * kBlockSize;
+  if (short_copy && args.rows > 8 && args.rows <= 32) return size_t{56} * 1024;
+  if (!is_gated(args.op) && args.rows > 32 && args.rows <= 64) return size_t{100} * 1024;
+  const int64_t share = ceil_div(args.rows, multiprocessors());
+  return share >= 2 && share <= 4 ? size_t{228} * 1024 / (share + 1) : 0;
+}
+
+// For Widened::kE4M3 on Hopper. Returns false, with nothing done, if it has no kernel for the case.
+bool prepare_few_rows(const PrepareArgs& args, Stream stream);
 
 }  // namespace minite::cuda
