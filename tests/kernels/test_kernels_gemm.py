@@ -15,7 +15,8 @@ from linear_layers import (
 from minite._native import ops
 
 QWEN3_4B = [(6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728)]
-TILE_BORDERS = [1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
+TILE_WIDTHS = [8, 16, 32, 48, 64, 80, 96, 112, 128, 192, 256]
+TILE_BORDERS = [1, *(width + more for width in TILE_WIDTHS for more in (0, 1))]
 
 
 def check_layer(layer, x, counts):
@@ -68,7 +69,7 @@ def test_many_rows_with_a_k_shorter_than_the_pipeline(target, kind, k):
 @pytest.mark.parametrize(("n", "k"), QWEN3_4B)
 def test_qwen3_4b_layers(target, kind, n, k):
     layer = random_layer(target, kind, n, k, bias=False)
-    middle = [150, 320, 384, 512, 640, 700, 1024, 2048, 3000]  # each takes other tiles on Hopper
+    middle = [150, 220, 320, 384, 512, 640, 700, 1024, 2048, 3000]  # other tiles on Hopper
     check_layer(layer, target.awkward(8192, k), TILE_BORDERS + middle)
 
 
@@ -146,7 +147,7 @@ def test_activations_get_exactly_the_values_of_their_codes(target, rows, k):
     x[3] = 0
     codes, scales, amax = target.quantize(x, "row", "1d", "fp8_exact")
     wanted = ops.dequantize(codes, scales, torch.full_like(amax, 192), "fp8_exact").bfloat16()
-    for count in (rows, rows // 3, rows // 8):
+    for count in (rows, rows // 3, rows // 4, rows // 8, rows // 30 + 3):
         data, multipliers = ops.prepare(x[:count], layer.format)[:2]
         got = layer.multiply(data, torch.ones_like(multipliers))  # code * block scale
         assert_same(f"{count} rows", got, wanted[:count])
@@ -156,7 +157,7 @@ def test_activations_get_exactly_the_values_of_their_codes(target, rows, k):
 @pytest.mark.parametrize("k", [48, 2560, 9728])
 @pytest.mark.parametrize("op", ["norm", "add_norm", "swiglu", "geglu"])
 def test_fused_row_steps(target, kind, k, op):
-    rows = 5 if target.device == "cpu" else 140
+    rows = 5 if target.device == "cpu" else 270
     layer = random_layer(target, kind, 16, k)
     gated = op.endswith("glu")
     x = target.normal(rows, 2 * k, scale=3) if gated else target.awkward(rows, k)
@@ -183,7 +184,7 @@ def test_fused_row_steps(target, kind, k, op):
     out = layer.multiply(data, multipliers)
     assert_same("fused against two steps", out, layer(values))
     assert_same("two rows alone", layer.multiply(*prepare(slice(3, 5), False)[:2]), out[3:5])
-    for count in (1, 16, 17, 32, 33, 64, 65, 130):  # the borders between GPU kernels
+    for count in (1, 8, 9, 32, 33, 64, 65, 130, 140):  # the borders between GPU kernels
         *operand, few_values, few_total = prepare(slice(count), keep_values=True)
         assert_same(f"{count} rows", layer.multiply(*operand), out[:count])
         assert_same(f"values of {count} rows", few_values, values[:count])

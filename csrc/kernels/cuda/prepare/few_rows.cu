@@ -21,21 +21,26 @@ enum class Cut : uint8_t {
   kCluster,   // quarters too, and each warp sends its largest magnitude to all of the blocks
 };
 
+// A value that has passed through a shuffle stays in a register. The assembler would otherwise work
+// it out only after the wait for the inputs.
+template <typename Value>
+__device__ __forceinline__ Value keep(Value value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % 32);
+}
+
 // A thread's words in global memory, if it has any.
 template <int kWords>
 class Place {
  public:
-  // The shuffle keeps the address in registers. The assembler would otherwise work it out only
-  // after the wait for the inputs.
   __device__ Place(const void* matrix, int64_t bytes, bool inside)
-      : address_(__shfl_sync(
-            kAllLanes, inside && matrix != nullptr ? reinterpret_cast<uint64_t>(matrix) + bytes : 0,
-            threadIdx.x % 32)) {}
+      : address_(keep(inside && matrix ? reinterpret_cast<uint64_t>(matrix) + bytes : 0)) {}
+
+  __device__ bool exists() const { return address_ != 0; }
 
   // Gives zeros where it reads nothing.
   __device__ __forceinline__ void load(uint32_t (&words)[kWords], bool live) const {
     Words loaded{};
-    if (live && address_ != 0) loaded = *pointer();
+    if (live && exists()) loaded = *pointer();
 #pragma unroll
     for (int i = 0; i < kWords; ++i) words[i] = loaded.words[i];
   }
@@ -44,7 +49,7 @@ class Place {
     Words stored;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) stored.words[i] = words[i];
-    if (live && address_ != 0) *pointer() = stored;
+    if (live && exists()) *pointer() = stored;
   }
 
  private:
@@ -90,7 +95,7 @@ struct RowPart {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       if constexpr (kGated) pairs[i] = swiglu_pair(pairs[i], others[i]);
-      if constexpr (kNorm) pairs[i] = args.addend ? add_pair(pairs[i], others[i]) : pairs[i];
+      if constexpr (kNorm) pairs[i] = other.exists() ? add_pair(pairs[i], others[i]) : pairs[i];
     }
   }
 
@@ -185,7 +190,7 @@ __global__ void __maxnreg__(registers_for(kOp, kCut))
   release_dependents();
   if (blockIdx.x >= args.rows) return;
   Memory& memory = keep_address(shared);
-  const int thread = __shfl_sync(kAllLanes, threadIdx.x, threadIdx.x % 32);
+  const int thread = keep(threadIdx.x);
   RowPart<kOp, kPairs> own(args, blockIdx.y * blockDim.x + thread);
   RowPart<kOp, kBlockSize / 2> whole(args, thread);  // for kQuarters
   const int64_t padded = ceil_div(args.k, 64) * 64;
@@ -196,6 +201,8 @@ __global__ void __maxnreg__(registers_for(kOp, kCut))
   const Place<1> multiplier(args.operand.multipliers, 4 * blockIdx.x, own.index == 0);
   const Place<kPairs> sum(args.addend ? args.sum : nullptr, own.bytes, own.inside);
   const Place<kPairs> values(args.values, own.bytes, own.inside);
+  const Place<1> given(args.amax, 0, own.column < padded);
+  const float per_value = keep(RowSquares::per_value(args));
   memory.table.fill();
   if (kOp == RowOp::kNorm) memory.squares.clear();
   memory.maxima.clear();
@@ -206,25 +213,25 @@ __global__ void __maxnreg__(registers_for(kOp, kCut))
     if (live) wait_for_inputs();
     if constexpr (kCut == Cut::kQuarters) whole.load(live);
     own.load(live);
-    const bool given = !kWhole && live && args.amax != nullptr;
-    const float given_amax = given ? *args.amax : 0.0F;
+    uint32_t given_amax[1];
+    given.load(given_amax, !kWhole && live);
     if constexpr (kCut == Cut::kQuarters) whole.combine();
     own.combine();
 
     uint32_t largest = own.largest();  // becomes that of the 16-block
     const uint32_t offered = kCut == Cut::kQuarters ? whole.largest() : largest;
+    if constexpr (!kWhole) {
+      largest = across_warp<4>(largest, [](uint32_t a, uint32_t b) { return max(a, b); });
+    }
     if constexpr (kOp == RowOp::kNorm) {
       if constexpr (kWhole) memory.squares.add(own.block().sum_of_squares());
       if constexpr (!kWhole) memory.squares.add(whole.block().sum_of_squares());
     }
     float amax = memory.maxima.exchange(offered, (kCut == Cut::kQuarters ? thread : own.index) / 32,
                                         thread % 32, live);
-    if constexpr (!kWhole) {
-      largest = across_warp<4>(largest, [](uint32_t a, uint32_t b) { return max(a, b); });
-    }
     if constexpr (kOp == RowOp::kNorm) {
       sum.store(own.pairs, live);
-      const float scale = memory.squares.scale(args);
+      const float scale = memory.squares.scale(per_value, args.epsilon);
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) own.pairs[i] = norm_pair(own.pairs[i], own.gains[i], scale);
       const uint32_t both = pack_bf16(amax * scale, __uint_as_float(largest) * scale);
@@ -233,7 +240,7 @@ __global__ void __maxnreg__(registers_for(kOp, kCut))
     }
     values.store(own.pairs, live);
 
-    const float used = given ? given_amax : amax;
+    const float used = !kWhole && live && given.exists() ? __uint_as_float(given_amax[0]) : amax;
     uint32_t words[kPairs / 2];
     if constexpr (kFp8) {
       const float scale = fp8_encode_scale(used);

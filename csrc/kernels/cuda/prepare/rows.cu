@@ -88,7 +88,7 @@ struct Row {
 
     exchange.squares.add(squares);
     __syncthreads();
-    const float scale = exchange.squares.scale(args);
+    const float scale = exchange.squares.scale(RowSquares::per_value(args), args.epsilon);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i)
       values[i].combine(gain[i], [&](uint32_t x, uint32_t g) { return norm_pair(x, g, scale); });

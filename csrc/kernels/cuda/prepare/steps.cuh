@@ -47,12 +47,16 @@ struct RowSquares {
     if (threadIdx.x % 32 == 0) slot(threadIdx.x / 32) = sum;
   }
 
-  __device__ __forceinline__ float scale(const PrepareArgs& args) const {
+  static __device__ __forceinline__ float per_value(const PrepareArgs& args) {
+    return reciprocal_approx(static_cast<float>(args.k));
+  }
+
+  __device__ __forceinline__ float scale(float per_value, float epsilon) const {
     const auto sum = [](float4 four) { return (four.x + four.y) + (four.z + four.w); };
     float total = sum(of_warps[0]) + sum(of_warps[1]);
 #pragma unroll 1
     for (unsigned i = 2; 128 * i < blockDim.x; ++i) total += sum(of_warps[i]);
-    return rsqrtf(fmaf(total, reciprocal_approx(static_cast<float>(args.k)), args.epsilon));
+    return rsqrtf(fmaf(total, per_value, epsilon));
   }
 
  private:
