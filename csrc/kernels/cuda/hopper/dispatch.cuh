@@ -99,10 +99,11 @@ template <typename Weights, int kTokens>
 void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
   if (segments.count == 1 && overflows_card(args, segments, kTokens))
     return split_gemm<Weights, kTokens, 3>(args, kSplitMemory, stream);
-  // The rest of the shared memory lets attention load its keys beside this kernel. No attention
-  // follows one that narrows its rows.
+  // The rest of the shared memory is for the kernels that wait beside this one. With the fewest
+  // tokens only attention needs it, which follows no GEMM that narrows its rows.
   constexpr int kLess = (kTokens > 16 ? 170 : 120) * 1024;
-  const bool shares = Weights::kPacked && kTokens <= 64 && (kTokens > 16 || args.n >= args.k);
+  const bool shares = Weights::kPacked &&
+                      (kTokens <= 64 || kWidensToFp8<Weights>)&&(kTokens > 16 || args.n >= args.k);
   split_gemm<Weights, kTokens, 2>(args, shares ? kLess : kSplitMemory, stream);
 }
 

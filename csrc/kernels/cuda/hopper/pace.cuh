@@ -17,6 +17,12 @@ inline int turn_cycles(int64_t bytes) {
   return static_cast<int>(bytes / (kShareOfPeak * peak_bytes_per_cycle));
 }
 
+__device__ __forceinline__ void wait_cycles(uint32_t cycles) {
+  const auto start = static_cast<uint32_t>(clock());
+  while (static_cast<uint32_t>(clock()) - start < cycles) {
+  }
+}
+
 class Pace {
  public:
   // The first turn comes after `delay` cycles, which may be negative.

@@ -33,10 +33,10 @@ struct SplitGemm {
                                                          (kSteps > 1 ? 24 + 4 * kSteps : 0);
   // Steps that load at once, before pacing sets in. BF16 weights do best with one large burst.
   static constexpr int kFirstSteps = Weights::kPacked ? 2 : 8;
-  // The narrowest FP8 products wait for their tokens more than for their weights.
-  static constexpr double kSlowdown = !Weights::kPacked                              ? 7
-                                      : Weights::kElementBytes == 1 && kTokens <= 16 ? 1.4
-                                                                                     : 1;
+  // FP8 products wait for their tokens more than for their weights.
+  static constexpr double kSlowdown = !Weights::kPacked ? 7 : Weights::kElementBytes == 1 ? 1.3 : 1;
+  // Cycles between the first tiles of tokens. In one burst, the very first would arrive late.
+  static constexpr int kTokenGap = kTokens > 64 ? kTokens * 6 / 5 : 0;
   static constexpr int kMaxStages = 32;
   static constexpr int kTokenBytes = kTokens * kTileRowBytes;
   static constexpr int kWeightBytes = kWarpgroups * sizeof(typename Weights::Tile);
@@ -73,7 +73,8 @@ struct SplitGemm {
     Segments segments;
     int stages;
     Reuse reuse;
-    int step_cycles;  // the pace of one warpgroup's weights
+    int step_cycles;   // the pace of one warpgroup's weights
+    int loaded_bytes;  // of a tile of tokens
   };
 
   const Params& params;
@@ -154,7 +155,7 @@ struct SplitGemm {
   __device__ void load_tokens() const {
     const int turns = ceil_div(steps, kSteps);
     const int ahead = min(turns, params.stages);
-    if (lane < ahead) header.full[lane].arrive_expecting(steps_of(lane) * kTokenBytes);
+    if (lane < ahead) header.full[lane].arrive_expecting(steps_of(lane) * params.loaded_bytes);
     if (lane == 0) prefetch_map(params.tokens);
     const int own_parcels = (kMultipliers / 32 * warp_parcels + segments - 1 - segment) / segments;
     if (segments > 1) cluster_wait();
@@ -163,6 +164,7 @@ struct SplitGemm {
       for (int step = 0; step < min(steps, ahead * kSteps); ++step) {
         if (step == 0) wait_for_inputs();  // in here, with the first address ready
         load_step_tokens(step / kSteps, step);
+        if constexpr (kTokenGap > 0) wait_cycles(kTokenGap);
       }
     }
     __syncwarp();
@@ -176,7 +178,7 @@ struct SplitGemm {
 #pragma unroll 1
     for (int turn = ahead; turn < turns; ++turn) {
       const int stage = take_stage(ring, turn);
-      header.full[stage].arrive_expecting(steps_of(turn) * kTokenBytes);
+      header.full[stage].arrive_expecting(steps_of(turn) * params.loaded_bytes);
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         if (i < steps_of(turn)) load_step_tokens(stage, turn * kSteps + i);
@@ -295,7 +297,7 @@ struct SplitGemm {
     if constexpr (Weights::kPacked) {
       if (warp == kMultipliers / 32 && lane < kWarpgroups) {
         params.weights.prefetch(0, blockIdx.y * kWarpgroups + lane, first_step,
-                                min(steps, kFirstSteps));
+                                min(steps, kTokens <= 16 ? 1 : 2));
       }
     }
     if (thread < params.stages) {
@@ -346,14 +348,17 @@ void split_gemm(const GemmArgs& args, int budget, Stream stream) {
                                 2, Gemm::kMaxStages);
   const dim3 grid(segments.count, ceil_div(args.n, Gemm::kFeatures), ceil_div(args.rows, kTokens));
   const int64_t running = std::min<int64_t>(grid.x * grid.y, multiprocessors());
+  // The copy engine is slow to fill in missing rows. Their sums are never stored.
+  const auto loaded_tokens = static_cast<int>(std::min<int64_t>(args.rows, kTokens));
   const typename Gemm::Params params{
-      token_map<Weights>(args, kTokens),
+      token_map<Weights>(args, loaded_tokens),
       weights,
       args,
       segments,
       stages,
       args.rows <= kTokens ? Reuse::kNone : Reuse::kLikely,
-      static_cast<int>(turn_cycles(running * sizeof(typename Weights::Tile)) * Gemm::kSlowdown)};
+      static_cast<int>(turn_cycles(running * sizeof(typename Weights::Tile)) * Gemm::kSlowdown),
+      loaded_tokens * kTileRowBytes};
   const LaunchShape shape{.grid = grid,
                           .block = Gemm::kThreads,
                           .shared_bytes = static_cast<size_t>(

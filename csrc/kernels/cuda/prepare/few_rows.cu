@@ -263,8 +263,19 @@ __global__ void __maxnreg__(registers_for(kOp, kCut))
 #endif
 }
 
+// Lets the kernel go beyond the portable size, as far as this card allows.
+int largest_cluster(void (*kernel)(PrepareArgs), const LaunchShape& shape) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "prepare");
+  const cudaLaunchConfig_t config{dim3(2 * kCluster), shape.block, shape.shared_bytes};
+  int blocks = 0;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel, &config), "prepare");
+  return std::clamp(blocks, 1, 2 * kCluster);
+}
+
 template <RowOp kOp, Cut kCut>
 void prepare_cut(const PrepareArgs& args, int warps, Stream stream) {
+  const bool fp8 = args.format.activations == NumberFormat::kFp8;
+  auto* const kernel = fp8 ? few_rows_kernel<kOp, kCut, true> : few_rows_kernel<kOp, kCut, false>;
   LaunchShape shape{.grid = dim3(args.rows, kCut == Cut::kQuarters ? 4 : 1),
                     .block = dim3(32 * warps),
                     .shared_bytes = spreading_bytes(args),
@@ -275,12 +286,10 @@ void prepare_cut(const PrepareArgs& args, int warps, Stream stream) {
     shape.block.x = 32 * ceil_div(4 * warps, shape.grid.y);
   } else if (kOp == RowOp::kNorm && args.rows > 64 && shape.leaves_room) {
     // These blocks share nothing. A cluster only spreads them, and takes no shared memory for it.
-    shape.cluster.x = kCluster;
-    shape.grid.x = ceil_div(shape.grid.x, kCluster) * kCluster;
+    shape.cluster.x = largest_cluster(kernel, shape);
+    shape.grid.x = ceil_div(shape.grid.x, shape.cluster.x) * shape.cluster.x;
   }
-  const bool fp8 = args.format.activations == NumberFormat::kFp8;
-  launch("prepare", fp8 ? few_rows_kernel<kOp, kCut, true> : few_rows_kernel<kOp, kCut, false>,
-         shape, stream, args);
+  launch("prepare", kernel, shape, stream, args);
 }
 
 template <RowOp kOp>
