@@ -102,8 +102,8 @@ void few_tokens(const GemmArgs& args, const Segments& segments, Stream stream) {
   // The rest of the shared memory is for the kernels that wait beside this one. With the fewest
   // tokens only attention needs it, which follows no GEMM that narrows its rows.
   constexpr int kLess = (kTokens > 16 ? 170 : 120) * 1024;
-  const bool shares = Weights::kPacked &&
-                      (kTokens <= 64 || kWidensToFp8<Weights>)&&(kTokens > 16 || args.n >= args.k);
+  constexpr bool kMayShare = kTokens <= 64 ? Weights::kPacked : kWidensToFp8<Weights>;
+  const bool shares = kMayShare && (kTokens > 16 || args.n >= args.k);
   split_gemm<Weights, kTokens, 2>(args, shares ? kLess : kSplitMemory, stream);
 }
 
@@ -119,9 +119,8 @@ void dispatch_gemm(const GemmArgs& args, Stream stream) {
   const Segments segments(args.n, Weights(args, 1));
   if (args.n % 4 != 0) return split_gemm<Weights, 64, 2, false>(args, kSplitMemory, stream);
   const auto few = [&]<int kTokens>() { few_tokens<Weights, kTokens>(args, segments, stream); };
-  if (args.rows <= 64) {
-    return with_width < 8, 16, 32, kWidensToFp8<Weights> ? 48 : 64, 64 > (args.rows, few);
-  }
+  constexpr int kAbove32 = kWidensToFp8<Weights> ? 48 : 64;
+  if (args.rows <= 64) return with_width<8, 16, 32, kAbove32, 64>(args.rows, few);
   const bool overflows = overflows_card(args, segments, 128);
   if constexpr (kWidensToFp8<Weights>) {
     // One wave of three warpgroups a block. Larger clusters would not all find room.
