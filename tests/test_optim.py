@@ -93,3 +93,15 @@ def test_a_schedule_needs_an_end_and_a_floor_below_the_rate():
         OptimOptions(schedule="cosine").lr_after(1)
     with pytest.raises(InputError, match="min_lr"):
         OptimOptions(lr=1e-6, min_lr=1e-5)
+
+
+def test_settled_moments_leave_a_freed_block_whole(device):
+    if device == "cpu":
+        pytest.skip("the CPU's memory is in one piece")
+    weights = [torch.ones(4096, 2048, device=device, requires_grad=one) for one in (True, False)]
+    optimizer, size = ClippedAdamW(weights, OptimOptions()), 1 << 30
+    torch.empty(size, dtype=torch.uint8, device=device)
+    optimizer.settle()
+    assert [weight in optimizer.state for weight in weights] == [True, False]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < size // 2

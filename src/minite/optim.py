@@ -97,6 +97,7 @@ class ClippedAdamW(torch.optim.Optimizer):
         )
         self.options = options
         self.num_updates = 0
+        self._has_stepped = False
 
     @property
     def lr(self) -> float:
@@ -113,6 +114,18 @@ class ClippedAdamW(torch.optim.Optimizer):
             for kind, (shape, dtype) in layout.items():
                 state[kind] = torch.zeros(shape, dtype=dtype, device=device, pin_memory=on_host)
         return state
+
+    def settle(self) -> None:
+        """To be called before a step's backward passes. It acts until the first step, on a GPU.
+
+        The moments and cuBLAS's workspaces last. Were they made inside the freed blocks of a KV
+        cache or of activations, later caches would find the free memory cut into pieces.
+        """
+        trained = [p for p in self.param_groups[0]["params"] if p.requires_grad and p.is_cuda]
+        if trained and not self._has_stepped:
+            torch.cuda.empty_cache()
+            for parameter in trained:
+                self.moments(parameter)
 
     @torch.no_grad()
     def step(self, scale: float = 1.0) -> float:  # type: ignore[override]
@@ -144,6 +157,7 @@ class ClippedAdamW(torch.optim.Optimizer):
                 for piece in alike:
                     self._apply([piece], divisor, decay)
         self.num_updates += 1
+        self._has_stepped = True
         return norm
 
     @property

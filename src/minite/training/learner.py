@@ -90,7 +90,6 @@ class Learner:
         self._aligned = aligned
         self._updates_per_rollout = updates_per_rollout
         self._holds = later_updates == "held"
-        self._has_stepped = False
         if self.device.type == "cpu":
             keep_freed_memory()
 
@@ -102,10 +101,7 @@ class Learner:
         A step is skipped if no response has an advantage, or if the loss or the gradient is not
         finite. `updated` counts the steps that were taken.
         """
-        if not self._has_stepped:
-            # The first step makes tensors that last: AdamW's moments and cuBLAS's workspaces. In
-            # the block of a released KV cache, they would leave no room for the next one.
-            torch.cuda.empty_cache()
+        self.optimizer.settle()
         metrics: dict[str, float] = {}
         with timed(metrics, "update", self.device), self._weights_for_rollout():
             if self._loss.mask_truncated:
@@ -120,7 +116,6 @@ class Learner:
             figures = [self._take(step, metrics) for step in steps]
             metrics |= {name: fmean(each[name] for each in figures) for name in figures[0]}
             metrics["updated"] = self.optimizer.num_updates - before
-            self._has_stepped |= metrics["updated"] > 0
             if self._updates_per_rollout > 1:
                 metrics["drift_mean_abs"] = _drift(steps)
             metrics |= getattr(self.model, "routing_statistics", dict)()
