@@ -1,14 +1,11 @@
-// Attention for one new token a row, fused with QK-norm, RoPE and the cache write.
+// Attention for one new token a row, in one kernel with QK-norm, RoPE and the cache write.
 //
 // A block takes a run of chunks for the query heads of one KV head. Its four warps share a tile's
 // keys for the scores, and its dimensions for the values. Where several blocks share a context, the
-// last to finish merges the chunks in order. Their runs are equal, or taper.
+// last to finish merges the chunks in order.
 //
 // With kBulk, Hopper's copy engine brings whole pages into a ring of three tiles. Without, all
 // threads copy into two tiles, which fit the shared memory of any card. The bits are the same.
-//
-// With kBulk and a 4-bit cache, a block that shares its context gives each warp whole chunks to
-// stream, as far as they go round. A block that is alone does not: its sums stay out of memory.
 //
 // With kWindow, the tiles before the first that the token sees are skipped. Chunks keep their
 // places, so the first may be cut short.
@@ -18,11 +15,10 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/attention/decode_stream.cuh"
+#include "kernels/cuda/attention/decode_scratch.cuh"
 #include "kernels/cuda/attention/decode_tile.cuh"
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
-#include "kernels/cuda/attention/taper.cuh"
 #include "kernels/cuda/hopper/async.cuh"
 #include "kernels/cuda/hopper/pace.cuh"
 
@@ -32,28 +28,12 @@ inline constexpr int kThreads = 128;
 inline constexpr int kMaxSplits = 32;
 inline constexpr int kQueryRows = 8;  // of a product
 
-// One row's scratch memory: a counter for each team of heads, then for each chunk and head its
-// softmax, then its weighted values.
-struct ScratchLayout {
-  int chunks;
-  int64_t softmaxes;
-  int64_t values;
-  int64_t row_bytes;
-
-  ScratchLayout(AttentionShape shape, int64_t max_pages)
-      : chunks(chunks_before(static_cast<int>(ceil_div(max_pages * kPageTokens, kTileKeys)))),
-        softmaxes(ceil_div(shape.heads, 4) * 16),
-        values(softmaxes + ceil_div(int64_t{chunks} * shape.heads, 2) * 16),
-        row_bytes(values + int64_t{chunks} * shape.heads * shape.head_dim * 4) {}
-};
-
 struct Params {
   DecodeArgs args;
-  ScratchLayout scratch;
+  Scratch scratch;
   int group;         // query heads for each KV head
   int teams;         // of a group
   int least_splits;  // of a context, to fill the card
-  int taper_slots;   // 0: all runs are equal
   int page_cycles;   // the pace of early loads
 };
 
@@ -71,26 +51,19 @@ struct Decode {
   // format.
   static constexpr int kSplitTiles = 8 * Tile::kPerUnit;
   static constexpr int kLoadingWarp = 3;
-  // Turns beyond the ring that go to the L2 cache early. BF16 ones would not stay there.
-  static constexpr int kWarmTurns = kFormat == KvFormat::kBf16 ? 0 : 2;
   // Cycles that early loads leave to the projection's own.
   static constexpr int kEarlyDelay = 1000;
   static constexpr bool kHasScales = kFormat == KvFormat::kNvfp4;
-  static constexpr bool kStreams = kBulk && kFormat == KvFormat::kNvfp4;
-  // The other caches gain nothing: BF16 runs are short already, and streams want equal ones.
-  static constexpr bool kTapers = kBulk && kFormat == KvFormat::kFp8;
-  using Pages = PageStream<kDim>;
 
   struct Memory {
-    Tile ring[kStreams ? 4 : kStages];  // keys and values take turns; a stream has one to itself
+    Tile ring[kStages];  // keys and values take turns
     QueryOperands<kDim> queries;
     uint4 weights[4][32];  // for each quarter of a tile and each lane
-    // Of keys and values, for each warp. Without them, two FP8 blocks just fit beside a GEMM's.
+    // Of keys and values, for each warp.
     uint4 scales[kHasScales ? 8 : 1][kHasScales ? Tile::kWideScales : 1];
     float4 parts[32];
     float4 largest[kQueryRows];
     Barrier full[kStages];
-    Barrier streamed[4][Pages::kStages];
     Barrier arrived;  // the inputs
     bool finishes;
   };
@@ -99,9 +72,8 @@ struct Decode {
   Memory& memory;
   const DecodeArgs& args = params.args;
   const int lane = threadIdx.x % 32;
-  // The shuffle shows the assembler that a stream's addresses are the same in all lanes.
-  const int warp = kStreams ? __shfl_sync(kAllLanes, threadIdx.x / 32, 0) : threadIdx.x / 32;
-  const int64_t row = blockIdx.y;
+  const int warp = threadIdx.x / 32;
+  const int row = blockIdx.y;
   const int position = args.input.positions[row];
   const int kv_head = blockIdx.x / params.teams;
   const int first_in_group = blockIdx.x % params.teams * kTeamHeads;
@@ -117,17 +89,11 @@ struct Decode {
   const int hidden_chunks = chunks_before(hidden_tiles + 1) - 1;
   const int seen_tiles = all_tiles - hidden_tiles;
   const int seen_chunks = all_chunks - hidden_chunks;
-  const ChunkRun own_run = choose_run();
-  const int first_chunk = own_run.first;
-  const int end_chunk = own_run.end;
-  // Each warp streams `share` of the block's first tiles. All four work together on the others,
-  // among which is the new token's.
-  const int share =
-      kStreams && !alone()
-          ? stream_share(first_tile_of(first_chunk), min(first_tile_of(end_chunk), all_tiles - 1))
-          : 0;
-  const int first_tile =
-      kWindow && blockIdx.z == 0 ? hidden_tiles : first_tile_of(first_chunk) + 4 * share;
+  const unsigned splits =
+      min(gridDim.z, max(min(params.least_splits, seen_chunks), seen_tiles / kSplitTiles));
+  const int first_chunk = kWindow && blockIdx.z == 0 ? hidden_chunks : border(blockIdx.z);
+  const int end_chunk = border(blockIdx.z + 1);
+  const int first_tile = kWindow && blockIdx.z == 0 ? hidden_tiles : first_tile_of(first_chunk);
   const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
 
   CachedBlock<kFormat, kDim> fresh;  // the new key or value, in the lanes that made it
@@ -137,22 +103,8 @@ struct Decode {
   float values[kSlices][2][4] = {};
   float totals[kSlices][8] = {};
 
-  __device__ __forceinline__ ChunkRun choose_run() const {
-    const unsigned splits =
-        min(gridDim.z, max(min(params.least_splits, seen_chunks), seen_tiles / kSplitTiles));
-    if constexpr (kTapers) {
-      static_assert(!kWindow && kMaxSplits <= 32);
-      if (params.taper_slots > 0) {
-        const Taper taper =
-            Taper::of(args.input.positions, gridDim.y, gridDim.x, params.taper_slots);
-        if (taper.pays(all_tiles, splits)) return taper.run(all_tiles, blockIdx.z, gridDim.z);
-      }
-    }
-    const auto border = [&](unsigned split) {
-      return chunks_before(hidden_tiles + min(split, splits) * seen_tiles / splits);
-    };
-    return {kWindow && blockIdx.z == 0 ? hidden_chunks : border(blockIdx.z),
-            border(blockIdx.z + 1)};
+  __device__ __forceinline__ int border(unsigned split) const {
+    return chunks_before(hidden_tiles + min(split, splits) * seen_tiles / splits);
   }
 
   // Turns count this block's tiles twice over: keys, then values. A lane loads one page of a turn.
@@ -191,19 +143,13 @@ struct Decode {
     __pipeline_commit();
   }
 
-  // Lane i has page i of the block's keys and values. The first fill the ring, and the next few
-  // go to the L2 cache.
+  // Lane i has page i of the block's keys and values.
   __device__ __forceinline__ void load_early(int page) const {
     Pace pace(kEarlyDelay);
 #pragma unroll 1
-    for (int i = 0; i < 2 * min(kStages + kWarmTurns, 2 * tiles); ++i) {
+    for (int i = 0; i < 2 * min(kStages, 2 * tiles); ++i) {
       pace.take_turn(params.page_cycles, [&] { return memory.arrived.has_passed(0); });
-      if (lane != i) continue;
-      if (i < 2 * kStages) {
-        load(i / 2, page);
-      } else if (page >= 0) {
-        prefetch_bytes(piece(page, i / 2 % 2 == 1), sizeof(typename Tile::Page));
-      }
+      if (lane == i) load(i / 2, page);
     }
     __syncwarp();
   }
@@ -225,9 +171,6 @@ struct Decode {
     if constexpr (kBulk) {
       __syncthreads();
       if (warp == kLoadingWarp) load_early(first_page);
-    }
-    if constexpr (kStreams) {
-      if (tiles == 0) stream().start();
     }
     wait_for_inputs();
     if (kBulk && threadIdx.x == 0) memory.arrived.arrive();
@@ -347,25 +290,14 @@ struct Decode {
     }
   }
 
-  __device__ __forceinline__ uint8_t* scratch() const {
-    return static_cast<uint8_t*>(args.scratch) + row * params.scratch.row_bytes;
-  }
-
-  __device__ __forceinline__ float2* saved_softmax(int query, int index) const {
-    return reinterpret_cast<float2*>(scratch() + params.scratch.softmaxes) +
-           (first_head + query) * params.scratch.chunks + index;
-  }
-
-  // Dimension 32a + 8b + 2c + d lies at 32a + 8c + 2b + d.
-  __device__ __forceinline__ float* saved_head(int query, int index) const {
-    return reinterpret_cast<float*>(scratch() + params.scratch.values) +
-           ((first_head + query) * params.scratch.chunks + index) * kDim;
+  __device__ __forceinline__ float2* saved_softmax(int index) const {
+    return params.scratch.softmax(row, first_head + lane / 4, index);
   }
 
   // Four of this thread's sums, which are eight for each slice.
   __device__ __forceinline__ float4* saved_values(int index, int four) const {
-    auto* first =
-        reinterpret_cast<float4*>(saved_head(lane / 4, index)) + 8 * warp + 2 * (lane % 4);
+    float4* first =
+        params.scratch.sums<kDim>(row, first_head + lane / 4, index) + 8 * warp + 2 * (lane % 4);
     return first + (four / 2 * 32 + four % 2);
   }
 
@@ -406,60 +338,14 @@ struct Decode {
     if (!has_output) return;
 #pragma unroll
     for (int i = 0; i < 2 * kSlices; ++i) *saved_values(index, i) = fours[i];
-    if (warp == 0 && lane % 4 == 0) *saved_softmax(lane / 4, index) = softmax;
-  }
-
-  __device__ __forceinline__ int first_streamed() const { return first_tile - (4 - warp) * share; }
-
-  __device__ __forceinline__ Pages stream() const {
-    return {memory.ring[warp].pages,
-            memory.streamed[warp],
-            args.page_table + row * args.max_pages + 2 * first_streamed(),
-            piece(0, false),
-            args.input.shape.kv_heads,
-            4 * share};
-  }
-
-  template <int kQueries>
-  __device__ __forceinline__ void stream_chunks() const {
-    Pages pages = stream();
-#pragma unroll 1
-    for (int tile = 0, index = chunks_before(first_streamed()); tile < share; ++index) {
-      StreamedChunk<kDim, kQueries> sums(memory.queries, scales(false));
-#pragma unroll 1
-      do {
-        pages.begin_tile(tile);
-        sums.run_tile(pages, tile);
-      } while (!starts_chunk(first_streamed() + ++tile));
-      sums.close([&](int query, float2 softmax, const auto& dimensions) {
-        if (query >= team_heads) return;
-        if (lane < 4) *saved_softmax(query, index) = softmax;
-        float* first = saved_head(query, index) + lane / 8 * 8 + lane / 4 % 2;
-#pragma unroll
-        for (int i = 0; i < kDim / 8; ++i) first[i / 4 * 32 + i % 4 * 2] = dimensions[i];
-      });
-    }
-  }
-
-  // The streams take over the ring from the block's other tiles, if it has any.
-  __device__ __forceinline__ void run_streams() {
-    if (tiles > 0) {
-      fence_async_copies();
-      __syncthreads();
-      stream().start();
-    }
-    team_heads <= 4 ? stream_chunks<1>() : stream_chunks<2>();
-    // Nothing has been merged yet. Saying so frees these registers for the streams.
-    merged = {};
-#pragma unroll
-    for (float& total : totals[0]) total = 0;
+    if (warp == 0 && lane % 4 == 0) *saved_softmax(index) = softmax;
   }
 
   // Whether this block was the last of those that share the context. If so, it has merged them all.
   __device__ __forceinline__ bool merge_saved() {
     __syncthreads();
     if (threadIdx.x == 0) {
-      int* counter = reinterpret_cast<int*>(scratch()) + blockIdx.x;
+      int* counter = params.scratch.counter(row, blockIdx.x);
       const int mine = end_chunk - first_chunk;
       int before = 0;
       asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
@@ -478,7 +364,7 @@ struct Decode {
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         const int index = min(first + i, all_chunks - 1);
-        softmaxes[i] = __ldcg(saved_softmax(lane / 4, index));
+        softmaxes[i] = __ldcg(saved_softmax(index));
 #pragma unroll
         for (int j = 0; j < 2 * kSlices; ++j) fours[i][j] = __ldcg(saved_values(index, j));
       }
@@ -492,7 +378,7 @@ struct Decode {
 
   __device__ __forceinline__ void store(int slice, uint4 eight) const {
     if (!has_output) return;
-    Bf16* out = args.out + (row * args.input.shape.heads + first_head + lane / 4) * kDim;
+    Bf16* out = args.out + (int64_t{row} * args.input.shape.heads + first_head + lane / 4) * kDim;
     reinterpret_cast<uint4*>(out + slice * kSliceDim<kDim>)[4 * warp + lane % 4] = eight;
   }
 
@@ -510,12 +396,11 @@ struct Decode {
     } else if (warp == kLoadingWarp) {
       if (lane < kStages) memory.full[lane].init(2);
       if (lane == 0) memory.arrived.init(1);
-      if (kStreams && lane < 4 * Pages::kStages) memory.streamed[lane / 2][lane % 2].init(1);
       publish_barriers();
     }
     rotate();
     const int whole_tiles = tiles - (end_chunk == all_chunks ? 1 : 0);
-    int index = share > 0 ? chunks_before(first_tile) : first_chunk;
+    int index = first_chunk;
 #pragma unroll 1
     for (int tile = 0; tile < whole_tiles; ++tile) {
       run_tile<false>(tile);
@@ -524,9 +409,6 @@ struct Decode {
     if (whole_tiles < tiles) {
       run_tile<true>(whole_tiles);
       close_chunk(index);
-    }
-    if constexpr (kStreams) {
-      if (share > 0) run_streams();
     }
     if (alone() || merge_saved()) {
 #pragma unroll
@@ -555,16 +437,10 @@ void launch_decode(const DecodeArgs& args, Stream stream) {
   const int64_t contexts = args.input.rows * shape.kv_heads * teams;
   const int least_splits =
       std::clamp(static_cast<int>(slots / contexts), 1, ceil_div(tiles, kShortChunkTiles));
-  const int tapered = Kernel::kTapers ? Taper::most_runs(slots, contexts, tiles) : 0;
-  const int splits =
-      std::min(std::max({least_splits, tiles / Kernel::kSplitTiles, tapered}), kMaxSplits);
-  const Params params{args,
-                      ScratchLayout(shape, args.max_pages),
-                      group,
-                      teams,
-                      least_splits,
-                      tapered > 1 ? slots : 0,
-                      turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page))};
+  const int splits = std::min(std::max(least_splits, tiles / Kernel::kSplitTiles), kMaxSplits);
+  const int page_cycles = turn_cycles(multiprocessors() * sizeof(typename Kernel::Tile::Page));
+  const Params params{
+      args, Scratch(args.scratch, shape, args.max_pages), group, teams, least_splits, page_cycles};
   const LaunchShape grid{.grid = dim3(shape.kv_heads * teams, args.input.rows, splits),
                          .block = kThreads,
                          .shared_bytes = sizeof(typename Kernel::Memory),
@@ -572,13 +448,13 @@ void launch_decode(const DecodeArgs& args, Stream stream) {
   launch("decode", decode_kernel<Kernel>, grid, stream, params);
 }
 
-template <bool kBulk, bool kWindow = false>
-void decode_with(const DecodeArgs& args, Stream stream) {
+template <bool kWindow>
+void decode_on_any_card(const DecodeArgs& args, Stream stream) {
   if (args.input.rows == 0) return;
   with_layout(args.input.shape, [&]<KvFormat kFormat, int kDim>() {
     if constexpr (kWindow || kDim == kSliceDim<kDim>) {
-      using Kernel = Decode<kFormat, kDim, kBulk, kWindow>;
-      static_assert(kBulk || sizeof(typename Kernel::Memory) <= kPortableSharedBytes);
+      using Kernel = Decode<kFormat, kDim, /*kBulk=*/false, kWindow>;
+      static_assert(sizeof(typename Kernel::Memory) <= kPortableSharedBytes);
       launch_decode<Kernel>(args, stream);
     } else {
       throw std::logic_error("decode: a head of two slices needs decode_windowed");

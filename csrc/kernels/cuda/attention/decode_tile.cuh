@@ -1,8 +1,9 @@
 // The two products of decoding, over one tile of the cache in shared memory.
 //
 // Up to eight query heads are rows of an `mma.sync` for the scores, and its columns for the values,
-// which halves those products. Its sums over 16 have the bits of prefill's `wgmma`. Outer scales
-// are powers of two, so they can wait for the scores and weights.
+// which halves those products. With score_rows() they are the columns of both. Its sums over 16
+// have the bits of prefill's `wgmma`. Outer scales are powers of two, so they can wait for the
+// scores and weights.
 #pragma once
 
 #include "kernels/cuda/attention/page.cuh"
@@ -124,6 +125,48 @@ struct DecodeTile {
     apply_outer(scores, quarter);
   }
 
+  // As apply_outer(), where lane 4g + t has tokens g, g + 8, ... of the quarter.
+  template <int kQueries>
+  __device__ __forceinline__ void apply_outer_to_rows(float (&numbers)[kQueries][4],
+                                                      int quarter) const {
+    if constexpr (kFormat != KvFormat::kBf16) {
+      const int lane = threadIdx.x % 32;
+      const auto* eights = reinterpret_cast<const uint4*>(pages[quarter / 2].outers);
+      float outers[8];
+      unpack_bf16(load_matrices<true>(eights + quarter % 2 * 4 + lane / 8 % 2 * 2 + lane % 2),
+                  outers);
+#pragma unroll
+      for (int i = 0; i < 4 * kQueries; ++i) numbers[i / 4][i % 4] *= outers[i % 4];
+    }
+  }
+
+  // As score(), with half the products. `queries` are the right operands for each 16 dimensions.
+  // Lane 4g + t gets column 2t + q against key g + 8 * i in scores[q][i].
+  template <int kQueries>
+  __device__ __forceinline__ void score_rows(float (&scores)[kQueries][4],
+                                             const uint32_t (&queries)[kDim / 8], const uint4* wide,
+                                             int quarter) const {
+    float sums[2][4] = {};
+#pragma unroll
+    for (int part = 0; part < kDim / 32; ++part) {
+      uint32_t pairs[4][4];
+      widen<false>(pairs, pages[quarter / 2], wide + 8 * part, quarter % 2, part);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int key = j % 2 * 2;
+        const int dim = j / 2 * 2;
+        multiply_16x8(
+            sums[j % 2],
+            {pairs[key][dim], pairs[key + 1][dim], pairs[key][dim + 1], pairs[key + 1][dim + 1]},
+            queries[4 * part + dim], queries[4 * part + dim + 1]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kQueries; ++i)
+      scores[i / 4][i % 4] = sums[i % 4 / 2][i % 2 * 2 + i / 4];
+    apply_outer_to_rows(scores, quarter);
+  }
+
   // As values: adds one quarter's weighted values, for 32 dimensions. `weights` are the lane's
   // eight numbers. Lane 4g + t has dimension 16 * j + 8 * (i / 2) + g of query 2t + i % 2 in
   // sums[j][i]. With kPartial, only the first `tokens` of the quarter have been written.
@@ -146,13 +189,6 @@ struct DecodeTile {
         for (uint32_t& pair : pairs[eight]) pair &= mask;
       }
     }
-    add_weighted(sums, pairs, right);
-  }
-
-  // 32 dimensions of 32 values, each times its weight for eight queries.
-  static __device__ __forceinline__ void add_weighted(float (*sums)[4],
-                                                      const uint32_t (&pairs)[4][4],
-                                                      const uint32_t* weights) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int key = j / 2 * 2;
@@ -160,7 +196,7 @@ struct DecodeTile {
       multiply_16x8(
           sums[j % 2],
           {pairs[key][dim], pairs[key][dim + 1], pairs[key + 1][dim], pairs[key + 1][dim + 1]},
-          weights[key], weights[key + 1]);
+          right[key], right[key + 1]);
     }
   }
 };

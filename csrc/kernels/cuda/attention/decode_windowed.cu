@@ -3,7 +3,7 @@
 namespace minite::cuda {
 
 void decode_windowed(const DecodeArgs& args, Stream stream) {
-  decoding::decode_with</*kBulk=*/false, /*kWindow=*/true>(args, stream);
+  decoding::decode_on_any_card</*kWindow=*/true>(args, stream);
 }
 
 }  // namespace minite::cuda
