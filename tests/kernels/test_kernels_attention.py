@@ -242,7 +242,7 @@ def test_decode_matches_prefill_bitwise_at_scale(target, kv_cache, shape, length
 @pytest.mark.parametrize("order", [1, -1], ids=["long-first", "long-last"])
 def test_ragged_decoding_matches_prefill_bitwise(target, shape, order, kv_cache):
     """On Hopper, the first rows are cut into other tasks than the last. Some rows start idle."""
-    lengths = [16_390, 11_000, 8200, 3100, 2565, 2053, *range(1, 71)]
+    lengths = [8000, 6150, 3100, 2565, 2053, *range(1, 71)]
     check_decode(Sequences(target, shape, lengths[::order], kv_cache), steps=12, last=12)
 
 
@@ -256,3 +256,12 @@ def test_ragged_decoding_matches_prefill_bitwise(target, shape, order, kv_cache)
 def test_full_batches_match_prefill_bitwise(target, lengths, kv_cache):
     """There is more work than the card runs at once, and rows cross borders while they decode."""
     check_decode(Sequences(target, (16, 8, 128), list(lengths), kv_cache), steps=12, last=12)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("shape", [QWEN3_4B, (40, 4, 128), (16, 8, 64)], ids=str)
+@pytest.mark.parametrize("short_rows", [50, 70])
+def test_streamed_chunks_match_prefill_bitwise(target, shape, short_rows):
+    """Short rows fill the card, so a block of a long row has chunks for all four of its warps."""
+    lengths = [16_390, 11_000, 8200, 3100, *range(1, 1 + short_rows)]
+    check_decode(Sequences(target, shape, lengths, "nvfp4"), steps=12, last=12)

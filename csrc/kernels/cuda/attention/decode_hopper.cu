@@ -1,5 +1,5 @@
 // Decoding on Hopper: three kernels that spread any batch evenly over the card, or one kernel where
-// their hand-overs would cost more than that saves. The bits are the same.
+// that is faster. The bits are the same.
 #include "kernels/cuda/attention/decode_kernel.cuh"
 #include "kernels/cuda/attention/decode_merge.cuh"
 #include "kernels/cuda/attention/decode_pipeline.cuh"
@@ -32,10 +32,14 @@ void decode_in_tasks(const DecodeArgs& args, Stream stream) {
   launch_merge<kDim>(job, stream);
 }
 
-// With no long chunks to balance and nothing to widen, a few contexts gain nothing from tasks.
-bool is_small(const DecodeArgs& args) {
-  return args.max_pages * kPageTokens <= kShortTiles * kTileKeys &&
-         2 * args.input.rows * args.input.shape.kv_heads <= multiprocessors();
+// A few short contexts with nothing to widen gain less from tasks than the hand-overs cost. Many
+// long ones of a 4-bit cache run at the power limit, where the streams' fewer instructions count.
+bool prefers_one_kernel(const DecodeArgs& args) {
+  const int64_t contexts = args.input.rows * args.input.shape.kv_heads;
+  const int64_t tiles = ceil_div(args.max_pages * kPageTokens, kTileKeys);
+  return args.input.shape.kv_format == KvFormat::kBf16
+             ? tiles <= kShortTiles && 2 * contexts <= multiprocessors()
+             : tiles > 8 * kLongChunkTiles && 2 * contexts > 3 * multiprocessors();
 }
 
 }  // namespace
@@ -45,8 +49,9 @@ void decode(const DecodeArgs& args, Stream stream) {
   const AttentionShape shape = args.input.shape;
   with_layout(shape, [&]<KvFormat kFormat, int kDim>() {
     if constexpr (kDim == kSliceDim<kDim>) {
-      if constexpr (kFormat == KvFormat::kBf16) {
-        if (is_small(args)) return launch_decode<Decode<kFormat, kDim, true, false>>(args, stream);
+      if constexpr (kFormat != KvFormat::kFp8) {
+        if (prefers_one_kernel(args))
+          return launch_decode<Decode<kFormat, kDim, true, false>>(args, stream);
       }
       shape.heads <= 4 * shape.kv_heads ? decode_in_tasks<kFormat, kDim, 1>(args, stream)
                                         : decode_in_tasks<kFormat, kDim, 2>(args, stream);

@@ -7,6 +7,9 @@
 // With kBulk, Hopper's copy engine brings whole pages into a ring of three tiles. Without, all
 // threads copy into two tiles, which fit the shared memory of any card. The bits are the same.
 //
+// With kBulk and a 4-bit cache, a block that shares its context gives each warp whole chunks to
+// stream, as far as they go round. A block that is alone does not: its sums stay out of memory.
+//
 // With kWindow, the tiles before the first that the token sees are skipped. Chunks keep their
 // places, so the first may be cut short.
 #pragma once
@@ -16,6 +19,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention/decode_scratch.cuh"
+#include "kernels/cuda/attention/decode_stream.cuh"
 #include "kernels/cuda/attention/decode_tile.cuh"
 #include "kernels/cuda/attention/entries.h"
 #include "kernels/cuda/attention/rope.cuh"
@@ -51,12 +55,16 @@ struct Decode {
   // format.
   static constexpr int kSplitTiles = 8 * Tile::kPerUnit;
   static constexpr int kLoadingWarp = 3;
+  // Turns beyond the ring that go to the L2 cache early. BF16 ones would not stay there.
+  static constexpr int kWarmTurns = kFormat == KvFormat::kBf16 ? 0 : 2;
   // Cycles that early loads leave to the projection's own.
   static constexpr int kEarlyDelay = 1000;
   static constexpr bool kHasScales = kFormat == KvFormat::kNvfp4;
+  static constexpr bool kStreams = kBulk && kFormat == KvFormat::kNvfp4;
+  using Pages = PageStream<kDim>;
 
   struct Memory {
-    Tile ring[kStages];  // keys and values take turns
+    Tile ring[kStreams ? 4 : kStages];  // keys and values take turns; a stream has one to itself
     QueryOperands<kDim> queries;
     uint4 weights[4][32];  // for each quarter of a tile and each lane
     // Of keys and values, for each warp.
@@ -64,6 +72,7 @@ struct Decode {
     float4 parts[32];
     float4 largest[kQueryRows];
     Barrier full[kStages];
+    Barrier streamed[4][Pages::kStages];
     Barrier arrived;  // the inputs
     bool finishes;
   };
@@ -72,7 +81,8 @@ struct Decode {
   Memory& memory;
   const DecodeArgs& args = params.args;
   const int lane = threadIdx.x % 32;
-  const int warp = threadIdx.x / 32;
+  // The shuffle shows the assembler that a stream's addresses are the same in all lanes.
+  const int warp = kStreams ? __shfl_sync(kAllLanes, threadIdx.x / 32, 0) : threadIdx.x / 32;
   const int row = blockIdx.y;
   const int position = args.input.positions[row];
   const int kv_head = blockIdx.x / params.teams;
@@ -93,7 +103,14 @@ struct Decode {
       min(gridDim.z, max(min(params.least_splits, seen_chunks), seen_tiles / kSplitTiles));
   const int first_chunk = kWindow && blockIdx.z == 0 ? hidden_chunks : border(blockIdx.z);
   const int end_chunk = border(blockIdx.z + 1);
-  const int first_tile = kWindow && blockIdx.z == 0 ? hidden_tiles : first_tile_of(first_chunk);
+  // Each warp streams `share` of the block's first tiles. All four work together on the others,
+  // among which is the new token's.
+  const int share =
+      kStreams && !alone()
+          ? stream_share(first_tile_of(first_chunk), min(first_tile_of(end_chunk), all_tiles - 1))
+          : 0;
+  const int first_tile =
+      kWindow && blockIdx.z == 0 ? hidden_tiles : first_tile_of(first_chunk) + 4 * share;
   const int tiles = min(first_tile_of(end_chunk), all_tiles) - first_tile;
 
   CachedBlock<kFormat, kDim> fresh;  // the new key or value, in the lanes that made it
@@ -143,13 +160,19 @@ struct Decode {
     __pipeline_commit();
   }
 
-  // Lane i has page i of the block's keys and values.
+  // Lane i has page i of the block's keys and values. The first fill the ring, and the next few
+  // go to the L2 cache.
   __device__ __forceinline__ void load_early(int page) const {
     Pace pace(kEarlyDelay);
 #pragma unroll 1
-    for (int i = 0; i < 2 * min(kStages, 2 * tiles); ++i) {
+    for (int i = 0; i < 2 * min(kStages + kWarmTurns, 2 * tiles); ++i) {
       pace.take_turn(params.page_cycles, [&] { return memory.arrived.has_passed(0); });
-      if (lane == i) load(i / 2, page);
+      if (lane != i) continue;
+      if (i < 2 * kStages) {
+        load(i / 2, page);
+      } else if (page >= 0) {
+        prefetch_bytes(piece(page, i / 2 % 2 == 1), sizeof(typename Tile::Page));
+      }
     }
     __syncwarp();
   }
@@ -171,6 +194,9 @@ struct Decode {
     if constexpr (kBulk) {
       __syncthreads();
       if (warp == kLoadingWarp) load_early(first_page);
+    }
+    if constexpr (kStreams) {
+      if (tiles == 0) stream().start();
     }
     wait_for_inputs();
     if (kBulk && threadIdx.x == 0) memory.arrived.arrive();
@@ -341,6 +367,54 @@ struct Decode {
     if (warp == 0 && lane % 4 == 0) *saved_softmax(index) = softmax;
   }
 
+  __device__ __forceinline__ int first_streamed() const { return first_tile - (4 - warp) * share; }
+
+  __device__ __forceinline__ Pages stream() const {
+    return {memory.ring[warp].pages,
+            memory.streamed[warp],
+            args.page_table + row * args.max_pages + 2 * first_streamed(),
+            piece(0, false),
+            args.input.shape.kv_heads,
+            4 * share};
+  }
+
+  template <int kQueries>
+  __device__ __forceinline__ void stream_chunks() const {
+    Pages pages = stream();
+#pragma unroll 1
+    for (int tile = 0, index = chunks_before(first_streamed()); tile < share; ++index) {
+      StreamedChunk<kDim, kQueries> sums(memory.queries, scales(false));
+#pragma unroll 1
+      do {
+        pages.begin_tile(tile);
+        sums.run_tile(pages, tile);
+      } while (!starts_chunk(first_streamed() + ++tile));
+      sums.close([&](int query, float2 softmax, const auto& dimensions) {
+        if (query >= team_heads) return;
+        if (lane < 4) *params.scratch.softmax(row, first_head + query, index) = softmax;
+        // As in saved_values(), dimension 32a + 8b + 2c + d lies at 32a + 8c + 2b + d.
+        float4* head = params.scratch.sums<kDim>(row, first_head + query, index);
+        float* first = reinterpret_cast<float*>(head) + lane / 8 * 8 + lane / 4 % 2;
+#pragma unroll
+        for (int i = 0; i < kDim / 8; ++i) first[i / 4 * 32 + i % 4 * 2] = dimensions[i];
+      });
+    }
+  }
+
+  // The streams take over the ring from the block's other tiles, if it has any.
+  __device__ __forceinline__ void run_streams() {
+    if (tiles > 0) {
+      fence_async_copies();
+      __syncthreads();
+      stream().start();
+    }
+    team_heads <= 4 ? stream_chunks<1>() : stream_chunks<2>();
+    // Nothing has been merged yet. Saying so frees these registers for the streams.
+    merged = {};
+#pragma unroll
+    for (float& total : totals[0]) total = 0;
+  }
+
   // Whether this block was the last of those that share the context. If so, it has merged them all.
   __device__ __forceinline__ bool merge_saved() {
     __syncthreads();
@@ -396,11 +470,12 @@ struct Decode {
     } else if (warp == kLoadingWarp) {
       if (lane < kStages) memory.full[lane].init(2);
       if (lane == 0) memory.arrived.init(1);
+      if (kStreams && lane < 4 * Pages::kStages) memory.streamed[lane / 2][lane % 2].init(1);
       publish_barriers();
     }
     rotate();
     const int whole_tiles = tiles - (end_chunk == all_chunks ? 1 : 0);
-    int index = first_chunk;
+    int index = share > 0 ? chunks_before(first_tile) : first_chunk;
 #pragma unroll 1
     for (int tile = 0; tile < whole_tiles; ++tile) {
       run_tile<false>(tile);
@@ -409,6 +484,9 @@ struct Decode {
     if (whole_tiles < tiles) {
       run_tile<true>(whole_tiles);
       close_chunk(index);
+    }
+    if constexpr (kStreams) {
+      if (share > 0) run_streams();
     }
     if (alone() || merge_saved()) {
 #pragma unroll

@@ -189,6 +189,13 @@ struct DecodeTile {
         for (uint32_t& pair : pairs[eight]) pair &= mask;
       }
     }
+    add_weighted(sums, pairs, right);
+  }
+
+  // 32 dimensions of 32 values, each times its weight for eight queries.
+  static __device__ __forceinline__ void add_weighted(float (*sums)[4],
+                                                      const uint32_t (&pairs)[4][4],
+                                                      const uint32_t* weights) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int key = j / 2 * 2;
@@ -196,7 +203,7 @@ struct DecodeTile {
       multiply_16x8(
           sums[j % 2],
           {pairs[key][dim], pairs[key][dim + 1], pairs[key + 1][dim], pairs[key + 1][dim + 1]},
-          right[key], right[key + 1]);
+          weights[key], weights[key + 1]);
     }
   }
 };
