@@ -121,7 +121,8 @@ void Sampler::fit_cache(int64_t free_bytes) {
     pages = std::min(pages, std::max(wanted, pages_for(stats_.cache_tokens)));
   }
   // Free memory wavers, and a slightly larger cache is not worth moving to.
-  if (scheduler_.has_contents() && held >= least && pages < held + held / 4) return;
+  const bool gains_little = pages < held + held / 4 || cut_short_;
+  if (scheduler_.has_contents() && held >= least && gains_little) return;
   const bool both_fit = static_cast<double>(pages * page_bytes) <=
                         kCacheShareOfFreeMemory * static_cast<double>(free_bytes);
   if (pages != held && !(scheduler_.has_contents() && both_fit)) release();
@@ -139,6 +140,7 @@ void Sampler::grow_cache(int64_t pages, int64_t least) {
       return;
     } catch (const c10::OutOfMemoryError&) {
       if (pages <= least) throw;
+      cut_short_ = true;
     }
   }
 }
@@ -288,6 +290,7 @@ void Sampler::clear() {
 void Sampler::release() {
   scheduler_.drop_pages();
   cache_.release();
+  cut_short_ = false;
 }
 
 SamplerStats Sampler::stats() const {

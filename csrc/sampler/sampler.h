@@ -96,6 +96,7 @@ class Sampler : public torch::CustomClassHolder {
   SchedulerLimits limits_;
   Scheduler scheduler_;
   KvCache cache_;
+  bool cut_short_ = false;  // no larger piece of memory was free
   std::optional<BurstRunner> runner_;
   std::unordered_map<int64_t, Slot> slots_;
   int64_t store_version_ = 0;  // of the cache's contents

@@ -182,6 +182,13 @@ def test_the_cache_shrinks_when_free_memory_lies_in_pieces(model, device):
         lean = minite.Sampler(model, cuda_graphs=False)
         assert texts(lean.generate(**job)) == expected
         assert lean.stats.cache_bytes < 0.6 * wanted
+        lean.release()
+        engine = minite.Engine(model, cuda_graphs=False)
+        for request_id in range(515):  # Later requests must not make it try again.
+            engine.add(PROMPT, request_id=request_id, max_new_tokens=400, ignore_eos=True)
+            if request_id >= 512:
+                engine.step()
+        assert engine.stats.cache_bytes < 0.6 * wanted and engine.stats.preemptions == 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 

@@ -15,8 +15,8 @@ from minite.training.signals import Stopped, StopSignals
 
 _TO_FIT_ROLLOUT = "Lower rollout.cache_tokens or rollout.max_batch, or set recipe.kv_cache=fp8."
 _TO_FIT_UPDATE = (
-    "Lower micro_batch_tokens, or set model.recompute=true, optim.offload=true or "
-    "optim.moments=int8."
+    "Lower micro_batch_tokens, or set model.recompute=true, model.keep_attention=false, "
+    "optim.offload=true or optim.moments=int8."
 )
 
 
