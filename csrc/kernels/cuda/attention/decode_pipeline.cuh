@@ -68,6 +68,11 @@ struct Pipeline {
 
   __device__ __forceinline__ uint4* scales() const { return memory.scales[kHasScales ? warp : 0]; }
 
+  // The finder comes here from code of its own, which `__syncthreads` does not allow.
+  static __device__ __forceinline__ void meet() {
+    asm volatile("barrier.sync 0, %0;" ::"n"(kThreads) : "memory");
+  }
+
   // A block's first task is its own, and needs neither the barriers nor the inputs to be found.
   __device__ __forceinline__ void find_tasks() const {
     TaskFinder finder(job);
@@ -85,7 +90,7 @@ struct Pipeline {
         notice.pages[lane] = {table[first], table[min(first + 1, task.position / kPageTokens)]};
       }
       __syncwarp();
-      if (count == 0) named_sync(0, kThreads);
+      if (count == 0) meet();
       notice.posted.arrive_as_warp();
       if (task.row < 0) return;
       memory.wanted.wait(count % 2);
@@ -325,7 +330,7 @@ struct Pipeline {
       publish_barriers();
     }
     __syncwarp();
-    named_sync(0, kThreads);
+    meet();
     if (warp < kWeighers) return weigh();
     warp < kLoader ? add() : load();
   }
