@@ -59,7 +59,7 @@ def bench(
         float | None, Option(help="GiB of the GPU to stay within, as a smaller card would.")
     ] = None,
     keep_attention: Annotated[
-        bool, Option("--keep-attention", help="Recompute all but attention, in minite's engines.")
+        bool, Option("--keep-attention", help="With --recompute: keep attention's result.")
     ] = False,
 ) -> None:
     """Time kernels, sampling, updates or whole steps against the fastest BF16."""
